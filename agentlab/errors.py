@@ -1,0 +1,37 @@
+"""The exceptions of the public API.
+
+Misuse of the library raises a built-in error at once. A tool's misbehaviour is an outcome, and
+becomes an exception only where the caller asked for a raw result.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from agentlab.outcomes import Report
+
+
+class ToolError(Exception):
+    """Raise this in a tool to fail its call with a message that is safe to show to a model."""
+
+
+class CancelRequested(Exception):
+    """Raised by `Signal.raise_if_cancelled`. A tool that lets it out acknowledges the cancel."""
+
+
+class ToolCallError(Exception):
+    """A call gave no usable result. `report` says what happened."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        outcome = self.report.outcome
+        cause = f": {outcome.error.code}: {outcome.error.message}" if outcome.error else ""
+        return f"tool {outcome.tool!r} {outcome.status}{cause}"
+
+
+class ProviderError(Exception):
+    """A model request failed, or its response broke the request's rules."""

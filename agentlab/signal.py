@@ -1,0 +1,105 @@
+"""A one-way cancel flag that tasks and threads can both set and wait on."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import final
+
+import trio
+
+from agentlab.errors import CancelRequested
+
+_logger = logging.getLogger("agentlab")
+
+
+@final
+class Signal:
+    """Asks for work to stop. It needs no event loop, and every plain method is thread-safe."""
+
+    __slots__ = ("__weakref__", "_hooks", "_reasons")
+
+    def __init__(self) -> None:
+        # There is no lock, so that `cancel` is safe in an OS signal handler too. The first reason
+        # appended wins, and whoever pops a hook runs it: each is one atomic step.
+        self._reasons: list[object] = []
+        self._hooks: dict[object, Callable[[], object]] = {}
+
+    def __repr__(self) -> str:
+        return f"<Signal {'cancelled' if self._reasons else 'not cancelled'}>"
+
+    @property
+    def cancelled(self) -> bool:
+        return bool(self._reasons)
+
+    @property
+    def reason(self) -> object:
+        """What the first `cancel` was given. It is for the host, and never shown to a model."""
+        return self._reasons[0] if self._reasons else None
+
+    def cancel(self, reason: object = None) -> None:
+        """Set the signal, from any thread. Only the first call has an effect."""
+        if self._reasons:
+            return
+        self._reasons.append(reason)
+        for key in self._hooks.copy():
+            self._run_hook(key)
+
+    def on_cancel(self, callback: Callable[[], object]) -> Callable[[], object]:
+        """Call `callback` once, in the thread that cancels, or now if that has happened.
+
+        Returns a function that removes the hook. An exception from `callback` is logged.
+        """
+        key = object()
+        self._hooks[key] = callback
+        if self._reasons:
+            self._run_hook(key)
+        return lambda: self._hooks.pop(key, None)
+
+    def _run_hook(self, key: object) -> None:
+        hook = self._hooks.pop(key, None)
+        if hook is not None:
+            try:
+                hook()
+            except Exception:
+                _logger.exception("a Signal's on_cancel callback raised")
+
+    async def wait(self) -> None:
+        """Wait until the signal is set. Cancelling this cancels only the wait."""
+        if self._reasons:
+            await trio.lowlevel.checkpoint()
+            return
+        is_set = trio.Event()
+        token = trio.lowlevel.current_trio_token()
+
+        def wake() -> None:
+            if trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is token:
+                is_set.set()
+            else:
+                with suppress(trio.RunFinishedError):
+                    token.run_sync_soon(is_set.set)
+
+        remove = self.on_cancel(wake)
+        try:
+            await is_set.wait()
+        finally:
+            remove()
+
+    def wait_blocking(self, timeout: float | None = None) -> bool:
+        """Block this thread until the signal is set or `timeout` passes; return `cancelled`."""
+        if trio.lowlevel.in_trio_task():
+            raise RuntimeError("wait_blocking would stall the event loop: use `await wait()`")
+        is_set = threading.Event()
+        remove = self.on_cancel(is_set.set)
+        try:
+            is_set.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+        finally:
+            remove()
+        return self.cancelled
+
+    def raise_if_cancelled(self) -> None:
+        """Raise `CancelRequested` if the signal is set."""
+        if self._reasons:
+            raise CancelRequested("the signal was cancelled")
