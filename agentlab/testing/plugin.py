@@ -1,0 +1,45 @@
+"""The pytest plugin. It has fixtures and no hooks, so a test that asks for none is unaffected."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from agentlab import testing
+
+if TYPE_CHECKING:
+    from agentlab.testing import FakeAnthropic, FaultServer
+
+
+@pytest.fixture
+def _agentlab_trio_test(request: pytest.FixtureRequest) -> None:
+    """Say what is missing before pytest trips over an async fixture that nothing can run."""
+    plugins = request.config.pluginmanager.get_plugins()
+    if not any(getattr(plugin, "__name__", None) == "pytest_trio.plugin" for plugin in plugins):
+        pytest.fail(
+            "agentlab's async fixtures need pytest-trio, which is not installed or is disabled: "
+            "install agentlab-trio[testing]",
+            pytrace=False,
+        )
+    if request.node.get_closest_marker("trio") is None:
+        pytest.fail(
+            "agentlab's async fixtures need a Trio test: make it `async def`, and either mark it "
+            "with @pytest.mark.trio or set `trio_mode = true`",
+            pytrace=False,
+        )
+
+
+@pytest.fixture
+async def fault_server(_agentlab_trio_test: None) -> AsyncIterator[FaultServer]:
+    """A running `FaultServer`: an HTTP server on loopback that misbehaves to order."""
+    async with testing.FaultServer() as server:
+        yield server
+
+
+@pytest.fixture
+async def fake_anthropic(_agentlab_trio_test: None) -> AsyncIterator[FakeAnthropic]:
+    """A running `FakeAnthropic`: a scripted Messages API."""
+    async with testing.FakeAnthropic() as server:
+        yield server
