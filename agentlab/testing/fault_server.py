@@ -1,0 +1,240 @@
+"""A loopback HTTP/1.1 server that misbehaves on request."""
+
+from __future__ import annotations
+
+import inspect
+import socket
+import ssl
+import struct
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Self, final
+
+import h11
+import trio
+
+from agentlab.testing.fault_script import ReceivedRequest, Reply, render
+
+__all__ = ["FaultServer", "ReceivedRequest", "Reply"]
+
+_Step = Reply | Callable[[ReceivedRequest], Reply | Awaitable[Reply]]
+
+
+@final
+class FaultServer:
+    """Serves scripted replies on a free port of 127.0.0.1, and records the requests.
+
+        async with FaultServer() as server:
+            server.script("/orders", 503, Reply(json=[], delay=0.1))
+            ...  # send requests to server.url
+
+    A path with no script gets 404. Leaving the block closes every connection.
+    """
+
+    def __init__(self, *, ssl_context: ssl.SSLContext | None = None) -> None:
+        self.requests: list[ReceivedRequest] = []
+        self._ssl_context = ssl_context
+        self._scripts: dict[tuple[str | None, str], list[_Step]] = {}
+        self._port: int | None = None
+        self._open_connections = 0
+        self._total_connections = 0
+        self._changed = trio.Event()
+        self._nursery_manager: AbstractAsyncContextManager[trio.Nursery] = trio.open_nursery()
+
+    @property
+    def url(self) -> str:
+        """The server's origin, such as `http://127.0.0.1:49152`."""
+        if self._port is None:
+            raise RuntimeError("the server has no URL until it is entered with `async with`")
+        return f"{'https' if self._ssl_context else 'http'}://127.0.0.1:{self._port}"
+
+    @property
+    def open_connections(self) -> int:
+        return self._open_connections
+
+    @property
+    def total_connections(self) -> int:
+        return self._total_connections
+
+    def script(self, path: str, *steps: int | _Step, method: str | None = None) -> None:
+        """Answer requests for `path` with `steps` in order, repeating the last.
+
+        A step is a status, a `Reply`, or a function (sync or async) from the request to a `Reply`.
+        The path `"*"` stands for every path with no script of its own. This replaces any earlier
+        script for the same path and method.
+        """
+        if not steps:
+            raise ValueError("a script needs at least one step")
+        if path != "*" and (not path.startswith("/") or "?" in path):
+            raise ValueError(f"path must be '*', or start with '/' and have no query: {path!r}")
+        for step in steps:
+            if not isinstance(step, int | Reply) and not callable(step):
+                raise TypeError(f"a step is a status, a Reply or a function, not {step!r}")
+        self._scripts[method and method.upper(), path] = [
+            Reply(step) if isinstance(step, int) else step for step in steps
+        ]
+
+    async def wait_for_requests(self, count: int = 1) -> None:
+        """Wait until `count` requests in all are recorded. Cancelling cancels only the wait."""
+        await self._wait_until(lambda: len(self.requests) >= count)
+
+    async def wait_until_disconnected(self) -> None:
+        """Wait until no connection is open. Cancelling cancels only the wait."""
+        await self._wait_until(lambda: not self._open_connections)
+
+    async def __aenter__(self) -> Self:
+        if self._port is not None:
+            raise RuntimeError("a FaultServer can be entered only once")
+        [self._listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+        self._port = self._listener.socket.getsockname()[1]
+        self._nursery = await self._nursery_manager.__aenter__()
+        self._nursery.start_soon(self._accept)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        # The nursery is not shown the block's exception, which so comes out as itself.
+        self._nursery.cancel_scope.shield = True
+        self._nursery.cancel_scope.cancel()
+        with self._listener.socket:
+            await self._nursery_manager.__aexit__(None, None, None)
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        await trio.lowlevel.checkpoint()
+        while not condition():
+            await self._changed.wait()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = trio.Event()
+
+    def _record(self, request: ReceivedRequest) -> None:
+        self.requests.append(request)
+        self._notify()
+
+    async def _accept(self) -> None:
+        while True:
+            stream = await self._listener.accept()
+            self._open_connections += 1
+            self._total_connections += 1
+            self._nursery.start_soon(self._serve, stream)
+
+    async def _serve(self, stream: trio.SocketStream) -> None:
+        peer = _Peer(stream, self._ssl_context)
+        try:
+            with stream.socket, suppress(trio.BrokenResourceError, h11.RemoteProtocolError):
+                while request := await peer.receive_request():
+                    self._record(request)
+                    if not request.complete or not await self._answer(peer, request):
+                        break
+        finally:
+            self._open_connections -= 1
+            self._notify()
+
+    async def _answer(self, peer: _Peer, request: ReceivedRequest) -> bool:
+        """Play the next step, and say whether the connection can take another request."""
+        step = self._next_step(request)
+        reply = step(request) if callable(step) else step
+        if inspect.isawaitable(reply):
+            reply = await reply
+        if not isinstance(reply, Reply):
+            raise TypeError(f"the script for {request.path} gave {reply!r}, not a Reply")
+        return await peer.send_reply(reply, with_body=request.method != "HEAD")
+
+    def _next_step(self, request: ReceivedRequest) -> _Step:
+        for path in (request.path, "*"):
+            for method in (request.method, None):
+                if steps := self._scripts.get((method, path)):
+                    return steps.pop(0) if len(steps) > 1 else steps[0]
+        return Reply(404)
+
+
+class _Peer:
+    """The server's end of one connection."""
+
+    def __init__(self, stream: trio.SocketStream, ssl_context: ssl.SSLContext | None) -> None:
+        self._socket = stream.socket
+        self._stream: trio.abc.Stream = stream
+        if ssl_context is not None:
+            self._stream = trio.SSLStream(
+                stream, ssl_context, server_side=True, https_compatible=True
+            )
+        self._http = h11.Connection(h11.SERVER)
+
+    async def receive_request(self) -> ReceivedRequest | None:
+        head = await self._next_event()
+        if not isinstance(head, h11.Request):
+            return None
+        body = bytearray()
+        with suppress(trio.BrokenResourceError, h11.RemoteProtocolError):
+            while isinstance(event := await self._next_event(), h11.Data):
+                body += event.data
+        headers: dict[str, str] = {}
+        for raw_name, raw_value in head.headers:
+            name, value = raw_name.decode(), raw_value.decode("latin-1")
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+        path, _, query = head.target.decode().partition("?")
+        return ReceivedRequest(
+            method=head.method.decode(),
+            path=path,
+            query=query,
+            headers=headers,
+            body=bytes(body),
+            complete=self._http.their_state not in (h11.SEND_BODY, h11.ERROR),
+        )
+
+    async def send_reply(self, reply: Reply, *, with_body: bool) -> bool:
+        head, chunks = render(reply)
+        if not with_body or reply.status in (204, 304):
+            chunks = []
+        await self._pause(reply.delay)
+        if reply.reset != "headers":
+            await self._send(head)
+            for index, chunk in enumerate(chunks):
+                await self._send(h11.Data(chunk))
+                if reply.reset or index < len(chunks) - 1:
+                    await self._pause(reply.drip)
+                if reply.reset:
+                    break
+        if reply.reset:
+            # Closing with a linger time of zero sends RST in place of FIN.
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            return False
+        # A script may promise more Content-Length than it sends; the connection then just closes.
+        with suppress(h11.LocalProtocolError):
+            await self._send(h11.EndOfMessage())
+        if self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            return False
+        self._http.start_next_cycle()
+        return True
+
+    async def _next_event(self) -> object:
+        while (event := self._http.next_event()) is h11.NEED_DATA:
+            self._http.receive_data(bytes(await self._stream.receive_some()))
+        return event
+
+    async def _send(self, event: h11.Event) -> None:
+        if isinstance(event, h11.Data) and not event.data:
+            return  # An empty chunk would end a chunked body.
+        if data := self._http.send(event):
+            await self._stream.send_all(data)
+
+    async def _pause(self, pause: float | trio.Event) -> None:
+        """Wait, while watching for the client to hang up."""
+        if pause == 0:
+            return
+        hung_up = False
+
+        async def watch() -> None:
+            nonlocal hung_up
+            with suppress(trio.BrokenResourceError):
+                while data := await self._stream.receive_some():
+                    self._http.receive_data(bytes(data))
+            hung_up = True
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            await (pause.wait() if isinstance(pause, trio.Event) else trio.sleep(pause))
+            nursery.cancel_scope.cancel()
+        if hung_up:
+            raise trio.BrokenResourceError("the client hung up")
