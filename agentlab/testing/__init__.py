@@ -8,17 +8,40 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from agentlab.testing.clock import VirtualClock
     from agentlab.testing.fake_anthropic import FakeAnthropic
     from agentlab.testing.fault_server import FaultServer
+    from agentlab.testing.gate import Gate
+    from agentlab.testing.orderings import explore
+    from agentlab.testing.results import ScenarioFailure, Summary
+    from agentlab.testing.runner import replay
+    from agentlab.testing.sweep import cancel_everywhere
+    from agentlab.testing.trial import Trial
 
 __all__ = [
     "FakeAnthropic",
     "FaultServer",
+    "Gate",
+    "ScenarioFailure",
+    "Summary",
+    "Trial",
+    "VirtualClock",
+    "cancel_everywhere",
+    "explore",
+    "replay",
 ]
 
 _MODULE_OF = {
     "FakeAnthropic": "fake_anthropic",
     "FaultServer": "fault_server",
+    "Gate": "gate",
+    "ScenarioFailure": "results",
+    "Summary": "results",
+    "Trial": "trial",
+    "VirtualClock": "clock",
+    "cancel_everywhere": "sweep",
+    "explore": "orderings",
+    "replay": "runner",
 }
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.

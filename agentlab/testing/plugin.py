@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
@@ -10,7 +10,7 @@ import pytest
 from agentlab import testing
 
 if TYPE_CHECKING:
-    from agentlab.testing import FakeAnthropic, FaultServer
+    from agentlab.testing import FakeAnthropic, FaultServer, Gate, VirtualClock
 
 
 @pytest.fixture
@@ -43,3 +43,17 @@ async def fake_anthropic(_agentlab_trio_test: None) -> AsyncIterator[FakeAnthrop
     """A running `FakeAnthropic`: a scripted Messages API."""
     async with testing.FakeAnthropic() as server:
         yield server
+
+
+@pytest.fixture
+def virtual_clock() -> VirtualClock:
+    """Run this Trio test on a `VirtualClock`, which holds still while a thread is working."""
+    return testing.VirtualClock()
+
+
+@pytest.fixture
+def gate() -> Iterator[Gate]:
+    """A closed `Gate`. It is opened after the test, so that no thread is left at it."""
+    gate = testing.Gate()
+    yield gate
+    gate.open()

@@ -1,0 +1,269 @@
+"""Steers one trial from inside Trio's event loop, and ends it if it cannot end by itself.
+
+Trio logs and disables an instrument that raises, so nothing here asserts: it writes to the
+`Record`, which is judged after the run.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import trio
+from trio.lowlevel import Task
+
+from agentlab.testing import _trio_internals as internals
+from agentlab.testing.clock import VirtualClock, is_waiting_for_io
+from agentlab.testing.gate import Gate
+from agentlab.testing.places import Place
+from agentlab.testing.plan import BEFORE_ENTRY, Plan
+from agentlab.testing.record import Moment, Record
+from agentlab.testing.threads import ThreadWatch, other_threads
+from agentlab.testing.trial import Mark, Trial
+
+# Is given the names of the marks at which tasks wait, and picks one by its index.
+Choose = Callable[[Sequence[str]], int]
+
+_CANCEL_REASON = "cancel_everywhere"
+# Held work goes on when the run is at rest, or after this many batches if a task spins.
+_LONGEST_HOLD = 100
+_EXPLORED_THREAD_DELAYS = (0, 1, 2, 4, 8, _LONGEST_HOLD)
+# Real seconds of silence that make a deadlock, where nothing outside the run could end it.
+_DEADLOCK_SILENCE = 0.05
+_BATCHES_TO_WIND_UP = 1000
+
+
+class Abandoned(trio.TrioInternalError):
+    """Stops the event loop under tasks that nothing can unwind."""
+
+
+class Director(trio.abc.Instrument):
+    def __init__(self, plan: Plan, choose: Choose | None) -> None:
+        self.record = Record(plan)
+        self.trial = Trial(self._pass_mark)
+        self.clock = VirtualClock()
+        self.clock._referee = self
+        self.scheduler_random = random.Random(f"schedule {plan.seed}")
+        self.outer_scope = trio.CancelScope()
+        # The scenario's live tasks, each with its number in order of spawning.
+        self.tasks: dict[Task, int] = {}
+        self.gates: list[Gate] = []
+
+        self._plan = plan
+        self._choose = choose
+        self._threads_before = set(threading.enumerate())
+        self._spawned = self._steps = self._batches = self._moments = 0
+        self._marks: list[Mark] = []
+        self._marks_held_since = 0
+        self._launches: list[tuple[int, Callable[[], None]]] = []
+        self._cancel_sent = False
+        self._unwind_by = math.inf
+        self._silent_since: float | None = None
+        self._wind_up_by = math.inf
+        self._must_abandon = False
+
+    def begin(self) -> None:
+        """Called in the main task, whose descendants and system tasks are the scenario's."""
+        self.tasks[trio.lowlevel.current_task()] = 0
+        if self._plan.cancel_at == BEFORE_ENTRY:
+            self._cancel()
+
+    def check_for_leaks(self) -> None:
+        leaked = [task for task, number in self.tasks.items() if number]
+        if leaked and self.record.error is None:
+            self._fail("ended, but left tasks running:", leaked)
+
+    # Trio's instrument hooks
+
+    def before_run(self) -> None:
+        self._threads = ThreadWatch.of_this_run()
+        self._threads.schedule = self._put_off_launch
+
+    def task_spawned(self, task: Task) -> None:
+        if self.tasks:
+            self._spawned += 1
+            self.tasks[task] = self._spawned
+
+    def task_exited(self, task: Task) -> None:
+        self.tasks.pop(task, None)
+
+    def before_task_step(self, task: Task) -> None:
+        self._silent_since = None
+        if task not in self.tasks or self.record.fault is not None:
+            return
+        self._steps += 1
+        if self._steps > self._plan.max_steps:
+            self._fail(f"was still running after max_steps={self._plan.max_steps} task steps:")
+            return
+        self.record.step_order_hash = hash((self.record.step_order_hash, self.tasks[task]))
+        if self._choose is None:
+            self._note_landing(task)
+            self._reach_moment(task, woken=True)
+        elif self.record.error is None:
+            self.record.last_steps.append(self._place(task))
+
+    def after_task_step(self, task: Task) -> None:
+        if self._threads.jobs:
+            self._threads.hold_run_while_working()
+        if task in self.tasks and self._choose is None and self.record.fault is None:
+            self._reach_moment(task, woken=False)
+        self._time_unwinding()
+
+    def before_io_wait(self, timeout: float) -> None:
+        self._batches += 1
+        if self.record.fault is not None:
+            self._wind_up()
+        while self._launches and self._launches[0][0] <= self._batches:
+            self._launch_next_thread()
+        if self._marks and self._batches > self._marks_held_since + _LONGEST_HOLD:
+            self._release_mark()
+
+    # The clock's referee
+
+    def check_loop(self) -> None:
+        in_loop = trio.lowlevel.in_trio_run() and not trio.lowlevel.in_trio_task()
+        if self._must_abandon and in_loop:
+            raise Abandoned
+
+    def resume_held_work(self) -> bool:
+        if self._launches:
+            self._launch_next_thread()
+        elif self._marks:
+            self._release_mark()
+        else:
+            return False
+        return True
+
+    def delay_jump(self, deadline: float) -> float | None:
+        if deadline == math.inf:
+            return self._await_deadlock()
+        if deadline > self._unwind_by and self.record.fault is None:
+            self._fail_to_unwind()
+            return 0
+        return None
+
+    # Cancelling
+
+    def _reach_moment(self, task: Task, *, woken: bool) -> None:
+        if self._cancel_sent or not internals.is_active(self.trial.cancel_scope):
+            return
+        self._moments += 1
+        if self._moments == self._plan.cancel_at:
+            self.record.cancelled_at = Moment(self._place(task), woken)
+            self.record.moments.clear()
+            # The last moment of one step can be the first of the next. Two such trials then
+            # differ in the order of what follows.
+            self.scheduler_random.seed(f"schedule {self._plan.seed} after {self._moments}")
+            self._cancel()
+        else:
+            self.record.moments.append(Moment(self._place(task), woken))
+
+    def _cancel(self) -> None:
+        self._cancel_sent = True
+        self.trial.cancel_scope.cancel(_CANCEL_REASON)
+
+    def _note_landing(self, task: Task) -> None:
+        cancelled = internals.pending_cancellation(task) if self._cancel_sent else None
+        if cancelled is not None and cancelled.reason == _CANCEL_REASON:
+            place = self._place(task)
+            if all(landing.task != place.task for landing in self.record.landings):
+                self.record.landings.append(place)
+
+    def _time_unwinding(self) -> None:
+        if not self._cancel_sent:
+            return
+        now = self.clock._now
+        if now > self._unwind_by:
+            self._fail_to_unwind()
+        elif internals.is_active(self.trial.cancel_scope):
+            self._unwind_by = min(self._unwind_by, now + self._plan.max_unwind)
+        else:
+            self._unwind_by = math.inf
+
+    def _fail_to_unwind(self) -> None:
+        limit = f"max_unwind={self._plan.max_unwind:g} virtual seconds"
+        self._fail(f"took longer than {limit} to leave the cancelled scope:")
+
+    # Marks and threads
+
+    async def _pass_mark(self, name: str) -> None:
+        task = trio.lowlevel.current_task()
+        if self._choose is None:
+            await trio.lowlevel.checkpoint()
+            return
+        if not self._marks:
+            self._marks_held_since = self._batches
+        mark = Mark(task, name, trio.Event())
+        self._marks.append(mark)
+        try:
+            await mark.turn.wait()
+        finally:
+            if mark in self._marks:
+                self._marks.remove(mark)
+
+    def _release_mark(self) -> None:
+        assert self._choose is not None
+        self._marks.sort(key=lambda mark: self.tasks[mark.task])
+        if self.record.fault is None:
+            mark = self._marks.pop(self._choose([mark.name for mark in self._marks]))
+            self.record.marks.append((mark.name, self._place(mark.task)))
+        else:
+            mark = self._marks.pop()
+        self._marks_held_since = self._batches
+        mark.turn.set()
+
+    def _put_off_launch(self, launch: Callable[[], None]) -> None:
+        # A sweep starts a thread as late as it can, so that most cancels find it unfinished.
+        delay = _LONGEST_HOLD
+        if self._choose is not None:
+            delay = self.scheduler_random.choice(_EXPLORED_THREAD_DELAYS)
+        self._launches.append((self._batches + delay, launch))
+        self._launches.sort(key=lambda entry: entry[0])
+
+    def _launch_next_thread(self) -> None:
+        self._launches.pop(0)[1]()
+        self._threads.hold_run_while_working()
+
+    # Trials that do not end
+
+    def _await_deadlock(self) -> float:
+        silence = _DEADLOCK_SILENCE
+        if self.record.fault is None and self._could_be_woken_from_outside():
+            silence = max(silence, self.clock.patience)
+        if self._silent_since is None:
+            self._silent_since = time.monotonic()
+        remaining = self._silent_since + silence - time.monotonic()
+        if remaining > 0:
+            return remaining
+        self._silent_since = None
+        self._must_abandon = self.record.fault is not None
+        self._fail("deadlocked: every task is blocked, and no deadline is set:")
+        return 0
+
+    def _could_be_woken_from_outside(self) -> bool:
+        return bool(
+            self._threads.jobs or is_waiting_for_io() or other_threads(self._threads_before)
+        )
+
+    def _fail(self, fault: str, culprits: Iterable[Task] | None = None) -> None:
+        if self.record.fault is None:
+            self.record.fault = fault
+            self.record.culprits = [self._place(task) for task in culprits or self.tasks]
+            self._wind_up_by = self._batches + _BATCHES_TO_WIND_UP
+
+    def _wind_up(self) -> None:
+        """Unwind a failed trial by force, so that its `finally` blocks run inside the run."""
+        self.outer_scope.cancel()
+        for task in self.tasks:
+            internals.drop_shields(task)
+        while self.gates:
+            self.gates.pop().open()
+        if self._batches > self._wind_up_by:
+            self._must_abandon = True
+
+    def _place(self, task: Task) -> Place:
+        number = self.tasks[task]
+        return Place.of(task, f"{task.name} #{number}" if number else task.name)

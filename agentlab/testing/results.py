@@ -1,0 +1,54 @@
+"""What a search ends in: a summary, or a failure."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import final
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """What a search that found no failure has covered.
+
+    Attributes:
+        trials: How often the scenario ran.
+        exhaustive: Whether every cancellation point, or every ordering of the marks, was tried.
+        cancelled: The trials in which `trial.cancel_scope` caught a cancellation.
+        orderings: How many different orders of task steps the trials had.
+    """
+
+    trials: int
+    exhaustive: bool
+    cancelled: int
+    orderings: int
+
+
+@final
+class ScenarioFailure(AssertionError):
+    """A trial failed, or a sweep fell short. The scenario's own error is the `__cause__`.
+
+    Attributes:
+        token: Give this to `replay` to run the same trial again.
+        task: The name of the task where the cancel landed, or None without a cancel.
+        filename: The file where it landed, or None.
+        lineno: The line where it landed, or None.
+        ordering: The names of the marks, in the order in which the trial passed them.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        token: str = "",
+        task: str | None = None,
+        filename: str | None = None,
+        lineno: int | None = None,
+        ordering: tuple[str, ...] = (),
+    ) -> None:
+        super().__init__(message)
+        self.token = token
+        self.task = task
+        self.filename = filename
+        self.lineno = lineno
+        self.ordering = ordering

@@ -1,0 +1,134 @@
+"""Follows a run's worker threads, and tells one that is working from one that is waiting."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+
+from agentlab.testing._trio_internals import ThreadInterception, is_trio_worker
+
+POLL_INTERVAL = 0.001
+
+# A shorter timeout is a way to sleep. A longer one only guards a wait against hanging.
+_SHORTEST_GUARD = 1.0
+# How long a run in lockstep stops for one thread. That thread may need the run, to serve a socket.
+_LOCKSTEP_LIMIT = 0.25
+
+
+def is_parked(thread_id: int) -> bool:
+    """Whether the thread is in `Condition.wait` and has not been notified.
+
+    `Event`, `Queue`, `Semaphore`, `Barrier` and `Future` all wait there.
+    """
+    frame = sys._current_frames().get(thread_id)
+    if frame is None or frame.f_code is not threading.Condition.wait.__code__:
+        return False
+    names = frame.f_locals
+    # Until it has let go of the condition's lock, the thread is still on its way in.
+    if "gotit" not in names or names["waiter"] not in names["self"]._waiters:
+        return False
+    return names["timeout"] is None or bool(names["timeout"] >= _SHORTEST_GUARD)
+
+
+def other_threads(known: Collection[threading.Thread]) -> list[threading.Thread]:
+    """The live threads that are neither in `known` nor Trio's own workers."""
+    return [t for t in threading.enumerate() if t not in known and not is_trio_worker(t)]
+
+
+@dataclass(eq=False)
+class Job:
+    """One call of `trio.to_thread.run_sync`, until its thread has handed back the result."""
+
+    name: str
+    thread_id: int | None = None
+    launched: bool = False
+    in_lockstep: bool = True
+
+    @property
+    def is_working(self) -> bool:
+        return self.launched and (self.thread_id is None or not is_parked(self.thread_id))
+
+
+class ThreadWatch(trio.abc.Instrument):
+    """The jobs of one run, abandoned ones included."""
+
+    def __init__(self) -> None:
+        self.jobs: list[Job] = []
+        # Is given a function that launches a new job's thread. A trial puts that off.
+        self.schedule: Callable[[Callable[[], None]], object] = lambda launch: launch()
+        self._progress = threading.Event()
+        self._run_is_over = False
+
+    @staticmethod
+    def of_this_run() -> ThreadWatch:
+        watch = _watch.get(None)
+        if watch is None:
+            watch = ThreadWatch()
+            _watch.set(watch)
+            _interception.acquire()
+            trio.lowlevel.add_instrument(watch)
+        return watch
+
+    def after_run(self) -> None:
+        self._run_is_over = True
+        _interception.release()
+
+    def any_working(self) -> bool:
+        # One thread may wake another that a single pass has already seen parked.
+        return any(job.is_working for _ in range(2) for job in self.jobs.copy())
+
+    def hold_run_while_working(self) -> None:
+        """Block the event loop until each thread has ended or parked, so that none races it."""
+        give_up = time.monotonic() + _LOCKSTEP_LIMIT
+        while working := [job for job in self.jobs.copy() if job.in_lockstep and job.is_working]:
+            if time.monotonic() > give_up:
+                for job in working:
+                    job.in_lockstep = False
+            self._progress.wait(POLL_INTERVAL / 4)
+            self._progress.clear()
+
+    def add(self, work: Callable[[], Any], deliver: Callable[[Any], object], name: str) -> None:
+        job = Job(name)
+
+        def identify_and_work() -> Any:
+            job.thread_id = threading.get_ident()
+            return work()
+
+        def deliver_and_end(result: Any) -> None:
+            try:
+                if not self._run_is_over:
+                    deliver(result)
+            finally:
+                self.jobs.remove(job)
+                self._progress.set()
+
+        def launch() -> None:
+            job.launched = True
+            try:
+                trio.lowlevel.start_thread_soon(identify_and_work, deliver_and_end, name)
+            except BaseException:
+                self.jobs.remove(job)
+                raise
+
+        self.jobs.append(job)
+        self.schedule(launch)
+
+
+def _start_thread(
+    work: Callable[[], Any], deliver: Callable[[Any], object], name: str | None
+) -> None:
+    watch = _watch.get(None)
+    if watch is None:
+        trio.lowlevel.start_thread_soon(work, deliver, name)
+    else:
+        watch.add(work, deliver, name or "unnamed")
+
+
+_watch = trio.lowlevel.RunVar[ThreadWatch]("agentlab.testing thread watch")
+_interception = ThreadInterception(_start_thread)
