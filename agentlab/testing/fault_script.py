@@ -5,16 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from json import dumps, loads
-from typing import Any, Literal, final
+from typing import Any, Literal, Protocol, final, runtime_checkable
 
 import h11
-import trio
+
+
+@runtime_checkable
+class Waitable(Protocol):
+    async def wait(self) -> object: ...
 
 
 @final
 @dataclass(frozen=True)
 class Reply:
-    """One scripted response. A pause is seconds (`math.inf` is for ever) or an event to wait for.
+    """One scripted response.
+
+    A pause is seconds (`math.inf` is for ever), or a `Gate` or `trio.Event` to wait for.
 
     Attributes:
         body: Bytes or text, or a list of byte strings to send with chunked encoding.
@@ -30,8 +36,8 @@ class Reply:
     body: bytes | str | Sequence[bytes] = b""
     json: Any = None
     headers: Mapping[str, str] = field(default_factory=dict)
-    delay: float | trio.Event = 0
-    drip: float | trio.Event = 0
+    delay: float | Waitable = 0
+    drip: float | Waitable = 0
     reset: Literal["headers", "body"] | None = None
 
     def __post_init__(self) -> None:
@@ -42,8 +48,8 @@ class Reply:
         if self.json is not None and self.body:
             raise ValueError("give a Reply a body or json, not both")
         for pause in (self.delay, self.drip):
-            if not isinstance(pause, trio.Event) and not pause >= 0:
-                raise ValueError(f"a pause is a trio.Event or seconds from 0 up, not {pause!r}")
+            if not isinstance(pause, Waitable) and not pause >= 0:
+                raise ValueError(f"a pause is a gate or seconds from 0 up, not {pause!r}")
         try:
             _, chunks = render(self)
         except h11.LocalProtocolError as error:

@@ -13,7 +13,7 @@ from typing import Self, final
 import h11
 import trio
 
-from agentlab.testing.fault_script import ReceivedRequest, Reply, render
+from agentlab.testing.fault_script import ReceivedRequest, Reply, Waitable, render
 
 __all__ = ["FaultServer", "ReceivedRequest", "Reply"]
 
@@ -218,7 +218,7 @@ class _Peer:
         if data := self._http.send(event):
             await self._stream.send_all(data)
 
-    async def _pause(self, pause: float | trio.Event) -> None:
+    async def _pause(self, pause: float | Waitable) -> None:
         """Wait, while watching for the client to hang up."""
         if pause == 0:
             return
@@ -234,7 +234,10 @@ class _Peer:
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(watch)
-            await (pause.wait() if isinstance(pause, trio.Event) else trio.sleep(pause))
+            if isinstance(pause, Waitable):
+                await pause.wait()
+            else:
+                await trio.sleep(pause)
             nursery.cancel_scope.cancel()
         if hung_up:
             raise trio.BrokenResourceError("the client hung up")

@@ -1,0 +1,264 @@
+"""`Connector`, and the view of it that a tool gets."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Self, Unpack, final
+
+import trio
+
+from agentlab.connectors.accounts import Accounts, Auth
+from agentlab.connectors.credentials import check_text
+from agentlab.connectors.exchange import Exchange
+from agentlab.connectors.lookups import Lookups
+from agentlab.connectors.operation import Operation
+from agentlab.connectors.options import (
+    MessageOptions,
+    RequestOptions,
+    SettingOptions,
+    Settings,
+    check_count,
+    check_seconds,
+)
+from agentlab.connectors.outgoing import (
+    DEFAULT_HEADERS,
+    checked_headers,
+    for_another_origin,
+    prepare,
+)
+from agentlab.connectors.pool import ConnectorStatistics, Pool
+from agentlab.connectors.response import Response
+from agentlab.connectors.tee import Branch, Tee
+from agentlab.connectors.urls import origin_of, parse_base_url, resolve
+from agentlab.signal import Signal
+
+
+@final
+class Connector:
+    """An HTTP client for one API, used by many accounts. Enter it once, with `async with`.
+
+    Args:
+        name: What `invocation.connector` finds it by.
+        base_url: Paths are appended to this. Credentials go to its origin only.
+        auth: A credential, a mapping from accounts to credentials, or an async function from an
+            account to a bearer token or a credential.
+        auth_timeout: The most that one call of that function, or one OAuth2 renewal, may take.
+        headers: Sent with every account's requests to the base URL's origin.
+        settings: Defaults for the options of the same names on `request`.
+
+    Leaving the block fails the requests in flight with `ConnectorError` and closes every
+    connection. It waits up to 5 s, even if cancelled, for an OAuth2 refresh token in exchange.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        base_url: str,
+        *,
+        auth: Auth = None,
+        auth_timeout: float = 30.0,
+        headers: Mapping[str, str] | None = None,
+        max_connections: int = 100,
+        ssl_context: ssl.SSLContext | None = None,
+        proxy: str | None = None,
+        **settings: Unpack[SettingOptions],
+    ) -> None:
+        check_text("name", name)
+        check_seconds("auth_timeout", auth_timeout)
+        check_count("max_connections", max_connections, least=1)
+        if not isinstance(ssl_context, ssl.SSLContext | None):
+            raise TypeError(f"ssl_context must be an SSLContext, not {type(ssl_context).__name__}")
+        url = parse_base_url(base_url)
+        self._name = name
+        self._base_url = str(url).rstrip("/")
+        self._origin = origin_of(url)
+        self._accounts = Accounts(auth)
+        self._auth_timeout = auth_timeout
+        self._headers = DEFAULT_HEADERS | checked_headers(headers)
+        self._settings = Settings().updated(settings, ignore=frozenset())
+        self._pool = Pool(max_connections, ssl_context, proxy)
+        self._closing = Signal()
+        self._nursery_manager: AbstractAsyncContextManager[trio.Nursery] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Connector {self._name!r}>"
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def base_url(self) -> str:
+        """The base URL, with no final slash."""
+        return self._base_url
+
+    def statistics(self) -> ConnectorStatistics:
+        return self._pool.statistics()
+
+    def bind(self, *, account: str, signal: Signal | None = None) -> BoundConnector:
+        """Give a view whose requests are all for `account`, and all stop at `signal`."""
+        check_text("account", account)
+        return BoundConnector(self, account, _as_tuple(signal))
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        account: str = "default",
+        signal: Signal | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Response:
+        """Send a request and read its body. A response of any status is returned.
+
+        The default retry policy can send a POST more than once: see `retry_policy`.
+
+        Cancelling this, in any phase, frees its connection and sends nothing more. The server may
+        still act on what was already sent.
+
+        Raises:
+            ConnectorCancelled: `signal` was cancelled.
+            ConnectorTimeout: The timeout passed.
+            ConnectorError: There was no usable response for another reason.
+        """
+        return await self.bind(account=account).request(method, path, signal=signal, **options)
+
+    def stream(
+        self,
+        method: str,
+        path: str,
+        *,
+        account: str = "default",
+        signal: Signal | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> AbstractAsyncContextManager[Response]:
+        """Like `request`, but enter the block at the headers, with the body still to be read.
+
+        Leaving the block, cancelled or not, frees the connection without waiting for the server.
+        A timeout or signal is raised by the next read; it does not interrupt the block.
+        """
+        return self.bind(account=account).stream(method, path, signal=signal, **options)
+
+    async def __aenter__(self) -> Self:
+        await trio.lowlevel.checkpoint()
+        if self._nursery_manager is not None:
+            raise RuntimeError(f"connector {self._name!r} can be entered only once")
+        self._nursery_manager = trio.open_nursery()
+        self._nursery = await self._nursery_manager.__aenter__()
+        self._lookups = Lookups(self._nursery, timeout=self._auth_timeout)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        assert self._nursery_manager is not None
+        self._closing.cancel()
+        self._lookups.close()
+        # Every task has now been told when to stop. The nursery is not shown the block's
+        # exception, which so comes out as itself.
+        self._nursery.cancel_scope.shield = True
+        try:
+            await self._nursery_manager.__aexit__(None, None, None)
+        except BaseExceptionGroup as group:
+            if len(group.exceptions) > 1:
+                raise
+            raise group.exceptions[0] from None
+        finally:
+            await self._pool.aclose()
+
+    def _prepare(
+        self,
+        method: str,
+        path: str,
+        account: str,
+        signals: tuple[Signal, ...],
+        options: RequestOptions,
+    ) -> Exchange:
+        if self._nursery_manager is None:
+            raise RuntimeError(f"connector {self._name!r} is not open: enter it with `async with`")
+        settings = self._settings.updated(options, ignore=MessageOptions.__optional_keys__)
+        url = resolve(self._base_url, path)
+        is_home = origin_of(url) == self._origin
+        headers = self._headers if is_home else for_another_origin(self._headers)
+        request = prepare(method, url, headers, options, may_authenticate=is_home)
+        label = f"{request.method} request to {self._name!r}"
+        operation = Operation(label, settings, signals, self._closing)
+        get_credential = partial(self._accounts.credential_for, account, self._lookups, self._pool)
+        return Exchange(self._pool, request, operation, get_credential)
+
+
+@final
+class BoundConnector:
+    """A connector tied to one account and signal, as `invocation.connector(name)` gives it.
+
+    Its methods take no `account`. A `signal` given to them applies as well as the bound one.
+    """
+
+    __slots__ = ("_account", "_connector", "_signals")
+
+    def __init__(self, connector: Connector, account: str, signals: tuple[Signal, ...]) -> None:
+        self._connector = connector
+        self._account = account
+        self._signals = signals
+
+    def __repr__(self) -> str:
+        return f"<BoundConnector {self.name!r} for account {self._account!r}>"
+
+    @property
+    def name(self) -> str:
+        return self._connector.name
+
+    @property
+    def base_url(self) -> str:
+        return self._connector.base_url
+
+    @property
+    def account(self) -> str:
+        return self._account
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        signal: Signal | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Response:
+        """As `Connector.request`: cancelling frees the connection and sends nothing more."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return await self._prepare(method, path, signal, options).fetch()
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        method: str,
+        path: str,
+        *,
+        signal: Signal | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> AsyncIterator[Response]:
+        """As `Connector.stream`: leaving frees the connection, cancelled or not."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        exchange = self._prepare(method, path, signal, options)
+        with exchange.operation.enforced():
+            head, download = await exchange.start()
+        tee = Tee(download, exchange.operation, self._connector._nursery)
+        try:
+            yield Response(head, Branch(tee))
+        finally:
+            await tee.aclose()
+
+    def _prepare(
+        self, method: str, path: str, signal: Signal | None, options: RequestOptions
+    ) -> Exchange:
+        if "account" in options:
+            raise TypeError("a bound connector takes no account: it acts for its own only")
+        signals = self._signals + _as_tuple(signal)
+        return self._connector._prepare(method, path, self._account, signals, options)
+
+
+def _as_tuple(signal: Signal | None) -> tuple[Signal, ...]:
+    if not isinstance(signal, Signal | None):
+        raise TypeError(f"signal must be an agentlab.Signal, not {type(signal).__name__}")
+    return () if signal is None else (signal,)

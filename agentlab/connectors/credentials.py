@@ -1,0 +1,96 @@
+"""Credentials that are one header. None of them shows its secret in a repr or an error."""
+
+from __future__ import annotations
+
+import math
+from base64 import b64encode
+from typing import final
+
+import trio
+
+from agentlab.connectors.outgoing import checked_headers
+
+# Anything shorter turns up in ordinary data by chance.
+_SHORTEST_REDACTED = 8
+
+
+class Credential:
+    __slots__ = ("_header", "_secrets")
+
+    def __init__(self, header: str, value: str, *secrets: str) -> None:
+        self._header = checked_headers({header: value})
+        self._secrets = secrets
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} [redacted]>"
+
+    def _redact(self, text: str) -> str:
+        for secret in self._secrets:
+            if len(secret) >= _SHORTEST_REDACTED:
+                text = text.replace(secret, "[redacted]")
+        return text
+
+
+@final
+class Bearer(Credential):
+    """Sends `Authorization: Bearer <token>`."""
+
+    __slots__ = ()
+
+    def __init__(self, token: str) -> None:
+        check_text("token", token)
+        super().__init__("Authorization", f"Bearer {token}", token)
+
+
+@final
+class ApiKey(Credential):
+    """Sends `key` in a header of its own."""
+
+    __slots__ = ()
+
+    def __init__(self, key: str, *, header: str = "X-Api-Key") -> None:
+        check_text("key", key)
+        super().__init__(header, key, key)
+
+
+@final
+class Basic(Credential):
+    """Sends a user name and password by HTTP Basic authentication, as UTF-8."""
+
+    __slots__ = ()
+
+    def __init__(self, username: str, password: str) -> None:
+        check_text("username", username, may_be_empty=True)
+        check_text("password", password, may_be_empty=True)
+        if ":" in username:
+            raise ValueError("username must not contain ':'")
+        encoded = b64encode(f"{username}:{password}".encode()).decode()
+        # Some APIs take their key as the user name, with no password.
+        super().__init__("Authorization", f"Basic {encoded}", encoded, password or username)
+
+
+class AccessToken(Credential):
+    """A bearer token that `OAuth2` can replace."""
+
+    __slots__ = ("_clock", "_expires_at")
+
+    def __init__(self, token: str, *, lifetime: float) -> None:
+        super().__init__("Authorization", f"Bearer {token}", token)
+        self._clock = trio.lowlevel.current_clock()
+        self._expires_at = trio.current_time() + lifetime
+
+    @property
+    def is_fresh(self) -> bool:
+        # Times from another `trio.run` mean nothing in this one.
+        same_run = trio.lowlevel.current_clock() is self._clock
+        return same_run and trio.current_time() < self._expires_at
+
+    def expire(self) -> None:
+        self._expires_at = -math.inf
+
+
+def check_text(name: str, value: object, *, may_be_empty: bool = False) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+    if not value and not may_be_empty:
+        raise ValueError(f"{name} must not be empty")

@@ -1,0 +1,84 @@
+"""Undoes Content-Encoding in small steps, so that a body is refused before it is inflated.
+
+httpx's decoders inflate each chunk whole, and a few hundred bytes can hold gigabytes.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Iterator
+
+from agentlab.connectors.errors import Fault
+
+PIECE_SIZE = 64 * 1024
+_MAX_ENCODINGS = 4
+
+
+def too_large(limit: int) -> Fault:
+    return Fault(f"the body is larger than max_body_size, {limit:,} bytes")
+
+
+class Decoder:
+    """The limit holds on the wire and after each layer, so it bounds time as well as memory."""
+
+    def __init__(self, content_encoding: str, limit: int) -> None:
+        names = [name.strip() for name in content_encoding.lower().split(",")]
+        self._layers = [_Inflater(name) for name in reversed(names) if name not in ("", "identity")]
+        self._sizes = [0] * (len(self._layers) + 1)
+        self._limit = limit
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        """Yield after each bounded step of work, with `b""` where the step gave no output."""
+        if len(self._layers) > _MAX_ENCODINGS:
+            raise Fault(f"the body has more than {_MAX_ENCODINGS} content encodings")
+        return self._pass_down(0, [data])
+
+    def finish(self) -> None:
+        if any(layer.is_unfinished for layer in self._layers):
+            raise Fault("the compressed body is cut short")
+
+    def _pass_down(self, depth: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
+        for piece in pieces:
+            self._sizes[depth] += len(piece)
+            if self._sizes[depth] > self._limit:
+                raise too_large(self._limit)
+            if piece and depth < len(self._layers):
+                yield from self._pass_down(depth + 1, self._layers[depth].inflate(piece))
+            else:
+                yield piece
+
+
+class _Inflater:
+    def __init__(self, encoding: str) -> None:
+        self._encoding = encoding
+        self._state: zlib._Decompress | None = None
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self._state is not None and not self._state.eof
+
+    def inflate(self, data: bytes) -> Iterator[bytes]:
+        output_pending = False
+        while data or output_pending:
+            if self._state is not None and self._state.eof:
+                # gzip allows further members, and padding with zeros.
+                if not (data := data.lstrip(b"\0")):
+                    return
+                self._state = None
+            if self._state is None:
+                self._state = zlib.decompressobj(self._window_bits(data[0]))
+            try:
+                piece = self._state.decompress(data, PIECE_SIZE)
+            except zlib.error:
+                raise Fault(f"the body is not valid {self._encoding}") from None
+            data = self._state.unused_data if self._state.eof else self._state.unconsumed_tail
+            output_pending = len(piece) == PIECE_SIZE and not self._state.eof
+            yield piece
+
+    def _window_bits(self, first_byte: int) -> int:
+        if self._encoding in ("gzip", "x-gzip"):
+            return zlib.MAX_WBITS | 16
+        if self._encoding == "deflate":
+            # Some servers leave out the zlib header, whose first byte names method 8.
+            return zlib.MAX_WBITS if first_byte & 0x0F == 8 else -zlib.MAX_WBITS
+        raise Fault("the body's Content-Encoding is neither gzip nor deflate")

@@ -1,0 +1,96 @@
+"""The options of a request, and the defaults that a connector holds for them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, TypedDict
+
+TimeoutScope = Literal["headers", "operation"]
+RetryPolicy = Literal["legacy", "safe"]
+
+_Scalar = str | int | float | bool | None
+Params = Mapping[str, _Scalar | Sequence[_Scalar]]
+
+
+class SettingOptions(TypedDict, total=False):
+    """What can be set on a connector, and again on a request."""
+
+    timeout: float | None
+    timeout_scope: TimeoutScope
+    retry_policy: RetryPolicy
+    skip_retry: bool
+    max_retries: int
+    backoff: float
+    max_retry_after: float
+    follow_redirects: bool
+    max_body_size: int
+
+
+class MessageOptions(TypedDict, total=False):
+    """What a request carries."""
+
+    params: Params | None
+    headers: Mapping[str, str] | None
+    json: Any
+    data: Params | None
+    content: bytes | str | AsyncIterable[bytes] | None
+
+
+class RequestOptions(SettingOptions, MessageOptions, total=False):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Settings:
+    timeout: float | None = 30.0
+    timeout_scope: TimeoutScope = "headers"
+    retry_policy: RetryPolicy = "legacy"
+    skip_retry: bool = False
+    max_retries: int = 2
+    backoff: float = 0.25
+    max_retry_after: float = 60.0
+    follow_redirects: bool = True
+    max_body_size: int = 64 * 2**20
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None:
+            check_seconds("timeout", self.timeout)
+        check_seconds("backoff", self.backoff)
+        check_seconds("max_retry_after", self.max_retry_after)
+        check_count("max_retries", self.max_retries, least=0)
+        check_count("max_body_size", self.max_body_size, least=0)
+        check_choice("timeout_scope", self.timeout_scope, "headers", "operation")
+        check_choice("retry_policy", self.retry_policy, "legacy", "safe")
+        check_choice("skip_retry", self.skip_retry, True, False)
+        check_choice("follow_redirects", self.follow_redirects, True, False)
+
+    def updated(self, options: Mapping[str, Any], *, ignore: frozenset[str]) -> Settings:
+        changes = {name: value for name, value in options.items() if name not in ignore}
+        if unknown := changes.keys() - _SETTING_NAMES:
+            known = ", ".join(sorted(_SETTING_NAMES | ignore))
+            raise TypeError(f"unknown option {min(unknown)!r}: the options are {known}")
+        return replace(self, **changes) if changes else self
+
+
+_SETTING_NAMES = frozenset(field.name for field in fields(Settings))
+
+
+def check_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
+    if math.isnan(value) or value < 0:
+        raise ValueError(f"{name} must be zero or more seconds, not {value}")
+
+
+def check_count(name: str, value: object, *, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def check_choice(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")

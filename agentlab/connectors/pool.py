@@ -1,0 +1,189 @@
+"""Connections that stay accounted for wherever a request is cancelled.
+
+httpcore's pool loses a slot if a request is cancelled while queued, or between connecting and
+sending, and loses a socket if it is cancelled in the TLS handshake. So here callers queue on a
+Trio semaphore, and each then has a one-connection transport to itself, which is closed whole unless
+its response was read to the end. This also avoids that pool's scan of every connection per request.
+
+There is no `httpx.AsyncClient`, so there is no cookie jar, netrc, proxy variable or log of URLs.
+"""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, final
+
+import httpx
+import msgspec
+import trio
+
+from agentlab.connectors.errors import ConnectorError, Fault
+from agentlab.connectors.operation import Operation
+from agentlab.connectors.transport_faults import to_fault
+from agentlab.connectors.urls import Origin, origin_of
+
+_KEEP_ALIVE = 5.0
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=_KEEP_ALIVE)
+
+
+@final
+class ConnectorStatistics(msgspec.Struct, frozen=True, kw_only=True):
+    """How many requests hold a connection, and how many are waiting for one."""
+
+    in_use: int
+    waiting: int
+
+
+@dataclass(slots=True)
+class _Connection:
+    origin: Origin
+    transport: httpx.AsyncHTTPTransport
+    idle_since: float = 0.0
+
+
+class Pool:
+    def __init__(self, size: int, ssl_context: ssl.SSLContext | None, proxy: str | None) -> None:
+        self._size = size
+        self._slots = trio.Semaphore(size, max_value=size)
+        self._idle: list[_Connection] = []  # Oldest first.
+        self._busy = 0  # Lags the semaphore, which hands a slot over before its taker runs.
+        self._closed = False
+        self._ssl_context = ssl_context
+        self._unused_ssl_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._proxy = _parse_proxy(proxy)
+
+    def statistics(self) -> ConnectorStatistics:
+        return ConnectorStatistics(
+            in_use=self._size - self._slots.value, waiting=self._slots.statistics().tasks_waiting
+        )
+
+    async def send(self, request: httpx.Request, operation: Operation) -> RawResponse:
+        """Make one attempt. The response holds its slot until it is closed."""
+        tcp_stream: trio.abc.AsyncResource | None = None
+
+        async def trace(event: str, details: dict[str, Any]) -> None:
+            nonlocal tcp_stream
+            if event.endswith(".connect_tcp.complete"):
+                tcp_stream = details["return_value"]
+            elif (
+                event == "http11.send_request_headers.started"
+                and details["request"].method != b"CONNECT"  # That only opens a proxy's tunnel.
+            ):
+                await trio.lowlevel.checkpoint_if_cancelled()
+                operation.raise_if_over()
+                operation.may_have_applied = True
+                operation.phase = "waiting for the response"
+
+        request.extensions["trace"] = trace
+        operation.phase = "waiting for a connection"
+        await self._slots.acquire()
+        self._busy += 1
+        connection = None
+        try:
+            operation.phase = "connecting"
+            connection = self._take(origin_of(request.url))
+            await self._close_surplus()
+            response = await connection.transport.handle_async_request(request)
+        except BaseException as error:
+            if tcp_stream is not None:
+                with trio.CancelScope(shield=True):
+                    await tcp_stream.aclose()
+            await self._release(connection, reusable=False)
+            if isinstance(error, Fault | ConnectorError) or not isinstance(error, Exception):
+                raise
+            raise to_fault(error) from None
+        return RawResponse(self, connection, response)
+
+    async def aclose(self) -> None:
+        """Close what is idle. A connection in use is closed when it is released."""
+        self._closed = True
+        while self._idle:
+            await self._idle.pop().transport.aclose()
+
+    def _take(self, origin: Origin) -> _Connection:
+        for index in reversed(range(len(self._idle))):
+            if self._idle[index].origin == origin:
+                return self._idle.pop(index)
+        ssl_context = self._unused_ssl_context
+        if origin[0] == "https":
+            # Loading the CA bundle takes tens of milliseconds, so it waits until it is needed.
+            ssl_context = self._ssl_context = self._ssl_context or httpx.create_ssl_context()
+        transport = httpx.AsyncHTTPTransport(
+            verify=ssl_context, limits=_ONE_CONNECTION, proxy=self._proxy
+        )
+        return _Connection(origin, transport)
+
+    async def _close_surplus(self) -> None:
+        while self._idle and (
+            len(self._idle) + self._busy > self._size
+            or trio.current_time() - self._idle[0].idle_since > _KEEP_ALIVE
+        ):
+            await self._idle.pop(0).transport.aclose()
+
+    async def _release(self, connection: _Connection | None, *, reusable: bool) -> None:
+        try:
+            if connection is not None and reusable and not self._closed:
+                connection.idle_since = trio.current_time()
+                self._idle.append(connection)
+            elif connection is not None:
+                await connection.transport.aclose()  # httpcore shields this, and it never waits.
+        finally:
+            self._busy -= 1
+            self._slots.release()
+
+
+class RawResponse:
+    """A response's head, and its body as it is on the wire."""
+
+    def __init__(self, pool: Pool, connection: _Connection, response: httpx.Response) -> None:
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        self.status_code = response.status_code
+        self.headers = response.headers
+        self._pool = pool
+        self._connection: _Connection | None = connection
+        self._stream = response.stream
+        self._chunks: AsyncIterator[bytes] = aiter(response.stream)
+        self._broken = False
+        self._ended = False
+
+    async def receive(self) -> bytes | None:
+        """Give the next chunk, or None at the end. Cancelling this loses the rest of the body."""
+        try:
+            chunk = await anext(self._chunks, None)
+        except BaseException as error:
+            self._broken = True
+            if not isinstance(error, Exception):
+                raise
+            raise to_fault(error) from None
+        self._ended = chunk is None
+        return chunk
+
+    async def aclose(self) -> None:
+        """Give up the connection, without ever waiting for the peer. Not cancellable."""
+        connection, self._connection = self._connection, None
+        if connection is None:
+            return
+        try:
+            if not self._ended and not self._broken:
+                # httpx's nested async generators unwind only from the inside. Reading on while
+                # cancelled does that, and saves the connection if the rest is already buffered.
+                with trio.CancelScope(shield=True) as scope, suppress(Fault):
+                    scope.cancel()
+                    while await self.receive() is not None:
+                        pass
+            await self._stream.aclose()
+        finally:
+            await self._pool._release(connection, reusable=self._ended and not self._broken)
+
+
+def _parse_proxy(proxy: str | None) -> httpx.Proxy | None:
+    if proxy is None:
+        return None
+    with suppress(httpx.InvalidURL, ValueError):
+        parsed = httpx.Proxy(proxy)
+        if parsed.url.scheme in ("http", "https") and parsed.url.host:
+            return parsed
+    raise ValueError("proxy must be an http:// or https:// URL")
