@@ -341,6 +341,27 @@ def test_waiting_for_a_thread_that_trio_did_not_start_is_no_deadlock():
     assert ended
 
 
+@pytest.mark.filterwarnings("ignore:Async generator:ResourceWarning")
+def test_the_finalizer_of_an_abandoned_async_generator_is_no_leak():
+    opened, closed = [], []
+
+    async def rows():
+        opened.append(True)
+        try:
+            yield
+        finally:
+            closed.append(True)
+
+    async def scenario(trial):
+        with trial.cancel_scope:
+            async for _ in rows():
+                await trio.sleep(1)
+
+    summary = cancel_everywhere(scenario)
+    assert summary.exhaustive
+    assert len(opened) == len(closed) == summary.trials
+
+
 def test_sockets_are_served_before_time_moves():
     async def scenario(trial):
         left, right = trio.socket.socketpair()
