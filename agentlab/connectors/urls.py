@@ -13,6 +13,7 @@ import httpx
 Origin = tuple[str, bytes, int | None]
 
 _ABSOLUTE = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://")
+_HOST = re.compile(r"[\w.-]+|[0-9a-fA-F.]*:[0-9a-fA-F:.]+")
 
 
 def origin_of(url: httpx.URL) -> Origin:
@@ -26,6 +27,7 @@ def parse_url(text: str, *, what: str) -> httpx.URL:
         url = httpx.URL(text)
         # Decoding the host is what finds bad punycode.
         well_formed = url.scheme in ("http", "https") and bool(url.host)
+        well_formed &= bool(_HOST.fullmatch(url.raw_host.decode()))
     except (httpx.InvalidURL, ValueError):
         well_formed = False
     if not well_formed or not 0 <= (url.port or 0) <= 65535:
