@@ -12,6 +12,8 @@ from agentlab.connectors.errors import Fault
 
 PIECE_SIZE = 64 * 1024
 _MAX_ENCODINGS = 4
+# As in browsers, any other name is ignored: servers send such things as "utf-8" and "none".
+_COMPRESSIONS = frozenset({"gzip", "x-gzip", "deflate", "br", "zstd", "compress", "x-compress"})
 
 
 def too_large(limit: int) -> Fault:
@@ -23,7 +25,7 @@ class Decoder:
 
     def __init__(self, content_encoding: str, limit: int) -> None:
         names = [name.strip() for name in content_encoding.lower().split(",")]
-        self._layers = [_Inflater(name) for name in reversed(names) if name not in ("", "identity")]
+        self._layers = [_Inflater(name) for name in reversed(names) if name in _COMPRESSIONS]
         self._sizes = [0] * (len(self._layers) + 1)
         self._limit = limit
 

@@ -56,11 +56,9 @@ class Operation:
         token = trio.lowlevel.current_trio_token()
 
         def interrupt() -> None:
-            if trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is token:
-                scope.cancel()
-            else:
-                with suppress(trio.RunFinishedError):
-                    token.run_sync_soon(scope.cancel)
+            # This may run in any thread, or in an OS signal handler.
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(scope.cancel)
 
         signals = filter(None, (*self._signals, self._closing))
         removers = [signal.on_cancel(interrupt) for signal in signals]

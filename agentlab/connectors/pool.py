@@ -52,6 +52,8 @@ class Pool:
         self._busy = 0  # Lags the semaphore, which hands a slot over before its taker runs.
         self._closed = False
         self._ssl_context = ssl_context
+        self._ssl_loading = trio.Lock()
+        # Plain HTTP needs no context, but httpx would load one for each transport that has none.
         self._unused_ssl_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._proxy = _parse_proxy(proxy)
 
@@ -84,6 +86,8 @@ class Pool:
         connection = None
         try:
             operation.phase = "connecting"
+            if request.url.scheme == "https" and self._ssl_context is None:
+                await self._load_ssl_context()
             connection = self._take(origin_of(request.url))
             await self._close_surplus()
             response = await connection.transport.handle_async_request(request)
@@ -103,14 +107,18 @@ class Pool:
         while self._idle:
             await self._idle.pop().transport.aclose()
 
+    async def _load_ssl_context(self) -> None:
+        # Reading the CA bundle takes tens of milliseconds: too long to hold the event loop.
+        async with self._ssl_loading:
+            self._ssl_context = self._ssl_context or await trio.to_thread.run_sync(
+                httpx.create_ssl_context, abandon_on_cancel=True
+            )
+
     def _take(self, origin: Origin) -> _Connection:
         for index in reversed(range(len(self._idle))):
             if self._idle[index].origin == origin:
                 return self._idle.pop(index)
-        ssl_context = self._unused_ssl_context
-        if origin[0] == "https":
-            # Loading the CA bundle takes tens of milliseconds, so it waits until it is needed.
-            ssl_context = self._ssl_context = self._ssl_context or httpx.create_ssl_context()
+        ssl_context = self._ssl_context or self._unused_ssl_context
         transport = httpx.AsyncHTTPTransport(
             verify=ssl_context, limits=_ONE_CONNECTION, proxy=self._proxy
         )

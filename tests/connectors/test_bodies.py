@@ -60,7 +60,7 @@ async def test_a_body_that_is_not_json_is_a_connector_error(fault_server, crm, b
 @pytest.mark.parametrize(
     ("encoding", "compress"),
     [
-        ("identity", bytes),
+        ("identity, utf-8", bytes),
         ("GZIP", gzip.compress),
         ("gzip", lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:]) + b"\0\0"),
         ("deflate", zlib.compress),

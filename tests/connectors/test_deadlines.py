@@ -1,6 +1,8 @@
+import itertools
 import math
+import socket
 import threading
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 import trio
@@ -142,6 +144,46 @@ async def test_a_cancelled_caller_never_sends_once_its_token_arrives(fault_serve
         await crm.request("GET", "/after")
     assert not caught.value.may_have_applied
     assert [request.path for request in fault_server.requests] == ["/warm", "/after"]
+
+
+class CancelBeforeStep(trio.abc.Instrument):
+    """Cancels a signal just before a step of this task, and notes what the listener had by then."""
+
+    def __init__(self, step, listener):
+        self.steps_left, self.listener = step, listener
+        self.task, self.signal = trio.lowlevel.current_task(), Signal()
+        self.peer = None
+
+    def has_received(self):
+        with suppress(BlockingIOError):
+            self.peer = self.peer or self.listener.accept()[0]
+            self.peer.setblocking(False)
+            return bool(self.peer.recv(1, socket.MSG_PEEK))
+        return False
+
+    def before_task_step(self, task):
+        self.steps_left -= task is self.task
+        if self.steps_left == 0 and not self.signal.cancelled:
+            self.had_received = self.has_received()
+            self.signal.cancel()
+
+
+async def test_nothing_is_sent_after_a_signal_at_any_step():
+    for step in itertools.count(1):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.setblocking(False)
+            async with Connector("crm", f"http://127.0.0.1:{listener.getsockname()[1]}") as crm:
+                trio.lowlevel.add_instrument(probe := CancelBeforeStep(step, listener))
+                with pytest.raises(ConnectorCancelled) as caught:
+                    await crm.request("POST", "/", signal=probe.signal)
+                trio.lowlevel.remove_instrument(probe)
+            received = probe.has_received()
+            if probe.peer:
+                probe.peer.close()
+        assert caught.value.may_have_applied == received == probe.had_received
+        if received:
+            break
+    assert step > 3
 
 
 async def test_a_shielded_auth_function_cannot_hold_its_caller(virtual_clock, fault_server):
