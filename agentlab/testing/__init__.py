@@ -8,11 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from agentlab.testing.checked import open_checked_supervisor
     from agentlab.testing.clock import VirtualClock
     from agentlab.testing.fake_anthropic import FakeAnthropic
     from agentlab.testing.fault_server import FaultServer
     from agentlab.testing.gate import Gate
+    from agentlab.testing.misbehaving import MisbehavingTool
     from agentlab.testing.orderings import explore
+    from agentlab.testing.recorder import Recorder
     from agentlab.testing.results import ScenarioFailure, Summary
     from agentlab.testing.runner import replay
     from agentlab.testing.sweep import cancel_everywhere
@@ -22,12 +25,15 @@ __all__ = [
     "FakeAnthropic",
     "FaultServer",
     "Gate",
+    "MisbehavingTool",
+    "Recorder",
     "ScenarioFailure",
     "Summary",
     "Trial",
     "VirtualClock",
     "cancel_everywhere",
     "explore",
+    "open_checked_supervisor",
     "replay",
 ]
 
@@ -35,12 +41,15 @@ _MODULE_OF = {
     "FakeAnthropic": "fake_anthropic",
     "FaultServer": "fault_server",
     "Gate": "gate",
+    "MisbehavingTool": "misbehaving",
+    "Recorder": "recorder",
     "ScenarioFailure": "results",
     "Summary": "results",
     "Trial": "trial",
     "VirtualClock": "clock",
     "cancel_everywhere": "sweep",
     "explore": "orderings",
+    "open_checked_supervisor": "checked",
     "replay": "runner",
 }
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trio.lowlevel import Task
 
-_MACHINERY = ("trio.", "contextlib.", "agentlab.testing.")
+_MACHINERY = ("trio.", "contextlib.", "agentlab.signal.", "agentlab.testing.")
 
 
 class Frame(NamedTuple):

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from agentlab import testing
 
 if TYPE_CHECKING:
-    from agentlab.testing import FakeAnthropic, FaultServer, Gate, VirtualClock
+    from agentlab import Supervisor
+    from agentlab.testing import (
+        FakeAnthropic,
+        FaultServer,
+        Gate,
+        MisbehavingTool,
+        Recorder,
+        VirtualClock,
+    )
+    from agentlab.testing.misbehaving import Kind
 
 
 @pytest.fixture
@@ -57,3 +66,34 @@ def gate() -> Iterator[Gate]:
     gate = testing.Gate()
     yield gate
     gate.open()
+
+
+@pytest.fixture
+async def supervisor(_agentlab_trio_test: None) -> AsyncIterator[Supervisor]:
+    """A running supervisor, with no tools yet, that must be left clean.
+
+    Teardown fails on an unsettled call, a leaked task or thread, or counters that disagree with
+    the events.
+    """
+    __tracebackhide__ = True
+    async with testing.open_checked_supervisor() as supervisor:
+        yield supervisor
+
+
+@pytest.fixture
+def recorder(supervisor: Supervisor) -> Iterator[Recorder]:
+    """A `Recorder` of the events and diagnostics of `supervisor`, by account."""
+    with testing.Recorder(supervisor) as recorder:
+        yield recorder
+
+
+@pytest.fixture
+def misbehaving_tool(supervisor: Supervisor) -> Callable[..., MisbehavingTool]:
+    """A function that makes a `MisbehavingTool` and registers it with `supervisor`."""
+
+    def make(kind: Kind, **options: Any) -> MisbehavingTool:
+        misbehaving = testing.MisbehavingTool(kind, **options)
+        supervisor.registry.register(misbehaving.tool)
+        return misbehaving
+
+    return make

@@ -130,5 +130,5 @@ def _start_thread(
         watch.add(work, deliver, name or "unnamed")
 
 
-_watch = trio.lowlevel.RunVar[ThreadWatch]("agentlab.testing thread watch")
+_watch = trio.lowlevel.RunVar[ThreadWatch | None]("agentlab.testing thread watch")
 _interception = ThreadInterception(_start_thread)

@@ -19,7 +19,10 @@ def stepping_tasks(orders, *, marked=True, forbidden=None):
 
         async def task(name):
             for step in (1, 2):
-                await (trial.point(f"{name}{step}") if marked else checkpoint())
+                if marked:
+                    await trial.point(f"{name}{step}")
+                else:
+                    await checkpoint()
                 order.append(name)
 
         async with trio.open_nursery() as nursery:

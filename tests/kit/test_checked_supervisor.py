@@ -1,0 +1,120 @@
+import threading
+import time
+from contextlib import asynccontextmanager
+
+import msgspec
+import pytest
+import trio
+
+from agentlab import Supervisor, tool
+from agentlab.testing import MisbehavingTool, open_checked_supervisor
+
+
+@asynccontextmanager
+async def left_unclean(complaint, tools):
+    with pytest.raises(AssertionError, match=complaint):
+        async with open_checked_supervisor(tools) as supervisor:
+            yield supervisor
+
+
+async def test_an_unsettled_call_fails_the_block_and_no_time_is_spent_on_it(virtual_clock):
+    async with left_unclean("unsettled calls: 1 running", [MisbehavingTool("hangs").tool]) as host:
+        call = host.start("hangs", {}, timeout=1)
+    assert (await call.wait()).outcome.status == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("kind", "complaint"),
+    [
+        ("shields", "leaked tasks"),
+        ("swallows_cancellation", "tools have not ended: 1"),
+        ("blocks_thread", "leaked threads"),
+    ],
+)
+async def test_a_lingering_tool_fails_the_block_and_is_let_go(kind, complaint, virtual_clock):
+    lingering = MisbehavingTool(kind)
+    async with left_unclean(complaint, [lingering.tool]) as supervisor:
+        await supervisor.execute_with_outcome(kind, {}, timeout=1)
+    assert lingering.gate.waiting == 0
+
+
+async def test_a_shield_with_no_gate_is_named_and_does_not_hang_the_test(virtual_clock):
+    @tool
+    async def stubborn() -> None:
+        """Never ends."""
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep_forever()
+
+    async with left_unclean(rf"{__file__}:\d+ in stubborn", [stubborn]) as supervisor:
+        supervisor.start("stubborn", {})
+
+
+async def test_a_system_task_or_thread_that_a_tool_leaves_behind_is_named(gate):
+    thread = threading.Thread(target=gate.wait_blocking, name="stray thread")
+
+    @tool
+    async def litter() -> None:
+        """Starts things and forgets them."""
+        trio.lowlevel.spawn_system_task(trio.sleep_forever, name="stray task")
+        thread.start()
+
+    async with left_unclean("(?s)stray task.*stray thread", [litter]) as supervisor:
+        await supervisor.execute("litter", {})
+    gate.open()
+    thread.join()
+
+
+async def test_a_tool_that_spins_does_not_hang_the_checks(monkeypatch):
+    monkeypatch.setattr("agentlab.testing.checked._PATIENCE", 0.02)
+
+    @tool
+    async def spin() -> None:
+        """Is never blocked."""
+        while True:
+            await trio.lowlevel.checkpoint()
+
+    async with left_unclean("unsettled calls", [spin]) as supervisor:
+        supervisor.start("spin", {})
+
+
+async def test_work_that_needs_nothing_more_may_finish():
+    @tool
+    def brief() -> None:
+        """Works for a moment."""
+        time.sleep(0.02)
+
+    async with open_checked_supervisor([brief]) as supervisor:
+        calls = [supervisor.start("brief", {}, account=account) for account in "aab"]
+    assert [(await call.wait()).outcome.status for call in calls] == ["succeeded"] * 3
+
+
+@pytest.mark.parametrize("counter", ["failed", "late"])
+async def test_a_counter_that_disagrees_with_the_events_fails_the_block(monkeypatch, counter):
+    honest = Supervisor.statistics
+    monkeypatch.setattr(
+        Supervisor, "statistics", lambda self: msgspec.structs.replace(honest(self), **{counter: 7})
+    )
+    async with left_unclean(f"{counter} is 7, but the events show [01]$", []) as supervisor:
+        await supervisor.execute_with_outcome("unknown", {})
+
+
+@pytest.mark.parametrize("account", ["default", "acme"])
+async def test_a_settlement_without_its_event_fails_the_block(monkeypatch, account):
+    honest = Supervisor.events
+    monkeypatch.setattr(
+        Supervisor, "events", lambda self, account, buffer: honest(self, account="elsewhere")
+    )
+    async with left_unclean("1 outcomes and 0 CallSettled events", []) as supervisor:
+        await supervisor.execute_with_outcome("unknown", {}, account=account)
+
+
+async def test_the_blocks_own_error_comes_out_unchanged_past_a_shielded_tool():
+    shields = MisbehavingTool("shields")
+    with pytest.raises(KeyError):
+        async with open_checked_supervisor([shields.tool]) as supervisor:
+            supervisor.start("shields", {})
+            await shields.wait_entered()
+            raise KeyError("the test's own")
