@@ -22,8 +22,8 @@ class Signal:
     __slots__ = ("__weakref__", "_hooks", "_reasons")
 
     def __init__(self) -> None:
-        # There is no lock, so that `cancel` is safe in an OS signal handler too. The first reason
-        # appended wins, and whoever pops a hook runs it: each is one atomic step.
+        # No lock is needed. The first reason appended wins, and whoever pops a hook runs it:
+        # each is one atomic step.
         self._reasons: list[object] = []
         self._hooks: dict[object, Callable[[], object]] = {}
 

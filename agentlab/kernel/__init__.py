@@ -1,0 +1,1 @@
+"""One call's pipeline: validate, fill in, permit, run, snapshot."""

@@ -1,0 +1,79 @@
+"""How a call's pipeline ended, and what of that may be shown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, final
+
+import msgspec
+import trio
+
+from agentlab.errors import CancelRequested, ToolError
+from agentlab.outcomes import ErrorCode, ErrorInfo, Status
+
+NON_JSON_PAYLOAD = "event handler returned non-JSON payload"
+
+
+@final
+class Ending(msgspec.Struct, frozen=True):
+    result: Any
+    status: Status = Status.SUCCEEDED
+    error: ErrorInfo | None = None
+    exception: BaseException | None = None
+    # False where `result` is the normalized payload.
+    has_result: bool = True
+
+
+_STATUS_OF = {
+    ErrorCode.DENIED: Status.DENIED,
+    ErrorCode.TIMEOUT: Status.TIMED_OUT,
+    ErrorCode.CANCELLED: Status.CANCELLED,
+}
+
+
+def without_result(code: ErrorCode, message: str, exception: BaseException | None = None) -> Ending:
+    payload = {"error": {"code": str(code), "message": message}}
+    status = _STATUS_OF.get(code, Status.FAILED)
+    return Ending(payload, status, ErrorInfo(code, message), exception, False)
+
+
+def public_text(error: str | BaseException) -> str:
+    """The text of an error that its author meant to be shown, made safe to encode."""
+    try:
+        text = str.encode(str(error), "utf-8", "backslashreplace").decode()
+    except Exception:
+        text = ""
+    if text:
+        return text
+    return "the tool reported a failure" if isinstance(error, str) else type(error).__name__
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    pending = [error]
+    while pending:
+        each = pending.pop()
+        if isinstance(each, BaseExceptionGroup):
+            pending += reversed(each.exceptions)
+        else:
+            yield each
+
+
+def only_leaf(error: BaseException) -> BaseException:
+    """The one exception that a group holds beside cancellations, or else `error` itself."""
+    found = [leaf for leaf in leaves(error) if not isinstance(leaf, trio.Cancelled)]
+    return found[0] if len(found) == 1 else error
+
+
+def public_message(error: BaseException) -> str:
+    leaf = only_leaf(error)
+    return public_text(leaf) if isinstance(leaf, ToolError) else type(leaf).__name__
+
+
+def is_acknowledgement(error: BaseException) -> bool:
+    return all(isinstance(leaf, trio.Cancelled | CancelRequested) for leaf in leaves(error))
+
+
+def exit_signal_in(error: BaseException) -> BaseException | None:
+    """`KeyboardInterrupt`, `SystemExit`, or whatever else is not ours to normalize."""
+    others = (leaf for leaf in leaves(error) if not isinstance(leaf, Exception | trio.Cancelled))
+    return next(others, None)

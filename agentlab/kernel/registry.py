@@ -1,0 +1,103 @@
+"""Tools by name, with the policy that applies to all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, final
+
+from agentlab.kernel.dispatch import Dispatch
+from agentlab.kernel.pipeline import NO_ARGUMENTS, check_tool_name, execution_ids
+from agentlab.kernel.requests import Fallback, Permit, check_hook
+from agentlab.outcomes import Report
+from agentlab.tools.tool import Tool, spec_of
+
+
+@final
+class ToolRegistry:
+    """A changeable set of tools. Iterating gives the tools; `in` takes a name."""
+
+    def __init__(
+        self,
+        tools: Iterable[Tool[..., Any]] = (),
+        *,
+        fallback: Fallback | None = None,
+        permit: Permit | None = None,
+    ) -> None:
+        check_hook("fallback", fallback)
+        check_hook("permit", permit)
+        if not isinstance(tools, Iterable):
+            raise TypeError(f"expected a list of tools, not {tools!r}")
+        self._tools: dict[str, Tool[..., Any]] = {}
+        self._fallback = fallback
+        self._permit = permit
+        self._ids = execution_ids()
+        for each in tools:
+            self.register(each)
+
+    @property
+    def fallback(self) -> Fallback | None:
+        return self._fallback
+
+    @property
+    def permit(self) -> Permit | None:
+        return self._permit
+
+    def __iter__(self) -> Iterator[Tool[..., Any]]:
+        return iter(list(self._tools.values()))
+
+    def __len__(self) -> int:
+        return len(self._tools)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tools
+
+    def get(self, name: str) -> Tool[..., Any] | None:
+        return self._tools.get(name)
+
+    def register(self, tool: Tool[..., Any], *, replace: bool = False) -> None:
+        """Add a tool. Calls that were admitted earlier keep the tool that they had."""
+        name = spec_of(tool).name
+        if name in self._tools and not replace:
+            raise ValueError(f"tool {name!r} is already registered: rename it or pass replace=True")
+        self._tools[name] = tool
+
+    def unregister(self, name: str) -> None:
+        """Remove a tool. Raises `KeyError` if there is none of that name."""
+        if self._tools.pop(name, None) is None:
+            raise KeyError(f"there is no tool named {name!r}")
+
+    async def dispatch(
+        self,
+        name: str,
+        arguments: Any = NO_ARGUMENTS,
+        *,
+        account: str = "default",
+        context: Any = None,
+    ) -> Report:
+        """`EventKernel.dispatch` by name, cancellation included. An unknown name is an outcome."""
+        return await self._prepare(name, account, context).drive(arguments)
+
+    def dispatch_sync(
+        self,
+        name: str,
+        arguments: Any = NO_ARGUMENTS,
+        *,
+        account: str = "default",
+        context: Any = None,
+    ) -> Report:
+        """`EventKernel.dispatch_sync` by name."""
+        return self._prepare(name, account, context).drive_sync(arguments)
+
+    def _prepare(self, name: str, account: str, context: Any) -> Dispatch:
+        check_tool_name(name)
+        found = self._tools.get(name)
+        return Dispatch(
+            name,
+            None if found is None else spec_of(found),
+            execution_id=next(self._ids),
+            account=account,
+            context=context,
+            fallback=self._fallback,
+            permit=self._permit,
+            dispatch_other=self.dispatch,
+        )

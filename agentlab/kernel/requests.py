@@ -1,0 +1,43 @@
+"""What a `fallback` and a `permit` are asked. Each request holds its own copies."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, final
+
+import msgspec
+
+from agentlab.tools.definition import ToolDefinition
+
+
+@final
+class FallbackRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """Arguments that lack only the paths in `missing`, each a tuple of keys and indexes."""
+
+    definition: ToolDefinition
+    arguments: dict[str, Any]
+    missing: tuple[tuple[str | int, ...], ...]
+    account: str
+    context: Any
+
+
+@final
+class PermitRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """One call with its final arguments. `execution_id` is unique even where `call_id` is not."""
+
+    definition: ToolDefinition
+    arguments: dict[str, Any]
+    permission: Any
+    account: str
+    call_id: str | None
+    run_id: str | None
+    execution_id: str
+
+
+Fallback = Callable[[FallbackRequest], dict[str, Any] | Awaitable[dict[str, Any]]]
+Permit = Callable[[PermitRequest], bool | Awaitable[bool]]
+
+
+def check_hook(name: str, hook: object) -> None:
+    if hook is not None and not callable(hook):
+        raise TypeError(f"{name} must be a function or None, not {type(hook).__name__}")

@@ -1,0 +1,153 @@
+"""The frozen values that say what became of a call."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Any, final
+
+import msgspec
+
+
+class Status(StrEnum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    DENIED = "denied"
+    TIMED_OUT = "timed_out"
+    CANCELLED = "cancelled"
+
+
+class Completion(StrEnum):
+    """What is known about the handler: never entered, ended, or perhaps still running."""
+
+    NOT_STARTED = "not_started"
+    SETTLED = "settled"
+    UNKNOWN = "unknown"
+
+
+class Cancellation(StrEnum):
+    """Whether the call was asked to stop, and whether its handler ended by honouring that."""
+
+    NONE = "none"
+    REQUESTED = "requested"
+    ACKNOWLEDGED = "acknowledged"
+
+
+class ErrorCode(StrEnum):
+    UNKNOWN_TOOL = "UNKNOWN_TOOL"
+    INVALID_ARGUMENTS = "INVALID_ARGUMENTS"
+    HANDLER_ERROR = "HANDLER_ERROR"
+    REPORTED_FAILURE = "REPORTED_FAILURE"
+    DENIED = "DENIED"
+    TIMEOUT = "TIMEOUT"
+    CANCELLED = "CANCELLED"
+    OVERLOADED = "OVERLOADED"
+    CIRCUIT_OPEN = "CIRCUIT_OPEN"
+
+
+@final
+class ErrorInfo(msgspec.Struct, frozen=True, gc=False):
+    """Why a call did not succeed. The message is safe to show to a model or an end user."""
+
+    code: ErrorCode
+    message: str
+
+
+@final
+class RemoteOutcome(msgspec.Struct, frozen=True, gc=False):
+    """What the machine that really ran a call said about it."""
+
+    status: Status
+    completion: Completion
+    cancellation: Cancellation
+    error: ErrorInfo | None = None
+
+
+@final
+class Outcome(msgspec.Struct, frozen=True, gc=False):
+    """The evidence about one call. It holds no arguments and no result, so it is safe to log."""
+
+    execution_id: str
+    tool: str
+    account: str
+    call_id: str | None
+    run_id: str | None
+    status: Status
+    completion: Completion
+    cancellation: Cancellation
+    error: ErrorInfo | None
+    used_fallback: bool
+    started_at: float
+    duration: float
+    remote: RemoteOutcome | None = None
+
+
+@final
+class Report(msgspec.Struct, frozen=True, dict=True):
+    """A call's result and outcome.
+
+    Where the handler gave no usable result, `result` is `{"error": {"code": ..., "message": ...}}`.
+    """
+
+    result: Any
+    outcome: Outcome
+
+    @property
+    def exception(self) -> BaseException | None:
+        """The exception behind a failure. It is no field, so no encoder ever writes it."""
+        return vars(self).get("exception")
+
+
+@final
+class LateSettlement(msgspec.Struct, frozen=True):
+    """What a tool finally did, where that did not decide its call or could not be delivered."""
+
+    outcome: Outcome
+    result: Any
+
+
+@final
+class Statistics(msgspec.Struct, frozen=True, kw_only=True):
+    """Totals since the supervisor opened, and the gauges `running`, `queued` and `lingering`."""
+
+    succeeded: int = 0
+    failed: int = 0
+    denied: int = 0
+    timed_out: int = 0
+    cancelled: int = 0
+    late: int = 0
+    running: int = 0
+    queued: int = 0
+    lingering: int = 0
+    dropped_events: int = 0
+
+
+class _CallEvent(msgspec.Struct, frozen=True, tag=True):
+    execution_id: str
+    tool: str
+    account: str
+    call_id: str | None
+    run_id: str | None
+
+
+@final
+class CallAdmitted(_CallEvent, frozen=True):
+    """The supervisor has taken the call. Only an observer's `on_admit` receives this."""
+
+
+@final
+class CallStarted(_CallEvent, frozen=True):
+    """The handler has been entered."""
+
+
+@final
+class CallProgress(_CallEvent, frozen=True):
+    """The handler called `invocation.progress(data)`."""
+
+    data: Any
+
+
+@final
+class CallSettled(_CallEvent, frozen=True):
+    """The call has its one outcome."""
+
+    report: Report

@@ -1,0 +1,1 @@
+"""Actors, their mailbox, settlement, deadlines and limits."""

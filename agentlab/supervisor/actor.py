@@ -1,0 +1,268 @@
+"""One call under a supervisor: its task, its cancel scope, and the messages that it sends."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextvars import Context
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, final
+
+import trio
+
+from agentlab.kernel.endings import Ending, exit_signal_in, is_acknowledgement, without_result
+from agentlab.kernel.pipeline import Pipeline
+from agentlab.outcomes import ErrorCode, Report, Status
+from agentlab.signal import Signal
+from agentlab.supervisor.settlement import Message, Phase
+from agentlab.supervisor.threads import ToolThread
+from agentlab.tools.invocation import Invocation
+
+if TYPE_CHECKING:
+    from agentlab.supervisor.admission import Admission
+    from agentlab.supervisor.connector_registry import Bindable
+    from agentlab.supervisor.counters import Counters
+    from agentlab.supervisor.runtime import Runtime
+    from agentlab.supervisor.slots import Ticket
+    from agentlab.supervisor.timers import Deadline
+
+# Older reports give way when a call has this many that the supervisor has not yet published.
+MAX_PENDING_PROGRESS = 16
+
+# Looking up an enum's member costs as much as a function call.
+_ENTER, _END, _HONOUR, _STOP = Message.ENTER, Message.END, Message.HONOUR, Message.STOP
+_CANCELLED = Status.CANCELLED
+
+
+def circuit_open() -> Ending:
+    message = "the tool has failed repeatedly, so this call did not run; try again later"
+    return without_result(ErrorCode.CIRCUIT_OPEN, message)
+
+
+def overloaded(why: str = "too many calls are waiting") -> Ending:
+    return without_result(ErrorCode.OVERLOADED, f"{why}, so this call did not run")
+
+
+@final
+class Actor(Pipeline):
+    """The actor only reports. `phase` and `settlement` are the supervisor task's to write."""
+
+    runtime: Runtime
+    counters: Counters
+    admitted_at: float
+
+    phase = Phase.WAITING
+    scope: trio.CancelScope | None = None
+    deadline: Deadline | None = None
+    ticket: Ticket | None = None
+    depth = 0
+    variables: Context | None = None
+    caller_signal: Signal | None = None
+    remove_hook: Callable[[], object] | None = None
+    # Set for a handler that takes an Invocation.
+    admission: Admission
+    connectors: Mapping[str, Bindable]
+    has_breaker = False
+    is_in_thread = False
+    kill: Callable[[], None] | None = None
+    stop_status: Status | None = None
+    stop_reason: object = None
+    has_ended = False
+    ending: Ending | None = None
+    settlement: Report | None = None
+    has_result = False
+    settled: trio.Event | None = None
+    finished: trio.Event | None = None
+    callbacks: tuple[Callable[[Report], object], ...] = ()
+    pending_progress: deque[Any] | None = None
+    is_progress_posted = False
+
+    @trio.lowlevel.enable_ki_protection
+    async def act(self) -> None:
+        assert self.scope is not None
+        ending: Ending | BaseException | None = None
+        # The handler is outside the scope, so it sees what is left once Cancelled is taken out.
+        try:
+            with self.scope:
+                if self.ticket is not None:
+                    ending = await self._wait_for_turn(self.ticket)
+                if ending is None:
+                    spec = self.spec
+                    if spec.place == "process":
+                        ending = await self.runtime.workers().run(self)
+                    elif (ending := self.enter()) is None:
+                        if spec.signature.wants_invocation:
+                            self.open_invocation()
+                        if spec.is_async:
+                            ending = await self.run()
+                        else:
+                            await ToolThread(self).run()
+        except BaseException as error:
+            ending = error
+        if not self.is_in_thread:
+            self.end(ending)
+        del ending  # A traceback refers to this frame.
+
+    async def _wait_for_turn(self, ticket: Ticket) -> Ending | None:
+        if self.needs_clearance:
+            if self.is_stopping():
+                return self.stopped()
+            if (refusal := await self.clear()) is not None:
+                return refusal
+            self.runtime.slots.request(ticket)
+        if ticket.granted is not None:
+            await ticket.granted.wait()
+        return None
+
+    def enter(self) -> Ending | None:
+        """The last check before the handler. On None, the handler must be entered at once."""
+        if self.is_stopping():
+            return self.stopped()
+        runtime = self.runtime
+        if self.has_breaker and not runtime.breakers.allows(
+            self.name, self.account, self.execution_id, runtime.now()
+        ):
+            return circuit_open()
+        if self.spec.timeout is not None:
+            runtime.set_deadline(self, runtime.now() + self.spec.timeout)
+        runtime.post((self, _ENTER))
+        return None
+
+    def is_stopping(self) -> bool:
+        """Looks at the signal and the clock too, whose news may not have arrived yet."""
+        if self.caller_signal is not None and self.caller_signal.cancelled:
+            self.stop(_CANCELLED, self.caller_signal.reason)
+        elif self.deadline is not None and self.deadline[0] <= self.runtime.now():
+            self.stop(Status.TIMED_OUT, Status.TIMED_OUT)
+        return self.stop_status is not None
+
+    def end(self, ending: Ending | BaseException | None) -> None:
+        """Report that the work is over. None means that it honoured a stop."""
+        if isinstance(ending, BaseException):
+            ending = self._normalize(ending)
+        self.has_ended = True
+        self.ending = ending
+        self.runtime.post((self, _HONOUR if ending is None else _END))
+
+    def _normalize(self, error: BaseException) -> Ending | None:
+        if (exit_signal := exit_signal_in(error)) is not None:
+            self.runtime.end_block(exit_signal)
+            return self.failed(type(exit_signal).__name__, exit_signal)
+        if self.stop_status is not None and is_acknowledgement(error):
+            return None
+        return self.raised(error)
+
+    @trio.lowlevel.enable_ki_protection
+    def stop(self, status: Status, reason: object, interrupt: bool = True) -> bool:
+        """Ask for a stop. False if a stop or the end is already on its way to the supervisor."""
+        if self.stop_status is not None or self.has_ended:
+            return False
+        self.stop_status, self.stop_reason = status, reason
+        self.runtime.post((self, _STOP))
+        # The request is in the mailbox ahead of anything that this causes, so there is no need
+        # to wait a scheduling round for the supervisor to do it.
+        if interrupt:
+            self.interrupt()
+        return True
+
+    def interrupt(self) -> None:
+        if self.scope is not None:
+            self.scope.cancel()
+        if self.invocation is not None and not self.has_ended:
+            self.invocation.signal.cancel(self.stop_reason)
+
+    def cancel(self, reason: object = None) -> None:
+        """Ask for a stop, from any thread."""
+        if get_ident() == self.runtime.thread_id:
+            self.stop(_CANCELLED, reason)
+        else:
+            self.runtime.call_from_thread(self.stop, _CANCELLED, reason)
+
+    def follow(self, signal: Signal) -> Callable[[], object]:
+        return signal.on_cancel(lambda: self.cancel(signal.reason))
+
+    def stopped(self, detail: str = "before it started") -> Ending:
+        if self.stop_status is Status.TIMED_OUT:
+            return without_result(ErrorCode.TIMEOUT, f"the call timed out {detail}")
+        return without_result(ErrorCode.CANCELLED, f"the call was cancelled {detail}")
+
+    def killed(self) -> Ending:
+        return self.stopped("and its process was killed; it may have had effects")
+
+    async def wait_settled(self) -> Report:
+        if self.settlement is None:
+            if self.settled is None:
+                self.settled = trio.Event()
+            await self.settled.wait()
+            assert self.settlement is not None
+        else:
+            await trio.lowlevel.checkpoint()
+        return self.settlement
+
+    async def wait_as_owner(self) -> Report:
+        """Wait for the report, and take the call along if this task is cancelled."""
+        self.settled = settled = trio.Event()
+        try:
+            await settled.wait()
+        except (trio.Cancelled, KeyboardInterrupt):
+            self.stop(_CANCELLED, None)
+            if self.settlement is None:
+                with trio.CancelScope(shield=True):
+                    await settled.wait()
+            if self.stop_status is None:  # The call had ended, and its owner will never know.
+                self.runtime.post((self, Message.WITHHOLD))
+            raise
+        assert self.settlement is not None
+        return self.settlement
+
+    def open_invocation(self) -> Invocation:
+        self.pending_progress = deque(maxlen=MAX_PENDING_PROGRESS)
+        invocation = super().open_invocation()
+        if self.stop_status is not None:
+            invocation.signal.cancel(self.stop_reason)
+        # A tool that sets its own signal cancels its own call.
+        self._unfollow_own_signal = self.follow(invocation.signal)
+        return invocation
+
+    def close_invocation(self) -> None:
+        self._unfollow_own_signal()
+        self.invocation = None
+
+    @trio.lowlevel.enable_ki_protection
+    def note_progress(self, data: Any) -> None:
+        if self.handler_ended or self.pending_progress is None:
+            return
+        self.pending_progress.append(data)
+        if not self.is_progress_posted:
+            self.is_progress_posted = True
+            self.runtime.post_from_any_thread(self, Message.PROGRESS)
+
+    def _live_signal(self, method: str) -> Signal:
+        invocation = self.invocation
+        if invocation is None or self.handler_ended:
+            raise RuntimeError(f"invocation.{method} was used after its handler had ended")
+        return invocation.signal
+
+    def bind_connector(self, name: str) -> Any:
+        if name not in self.connectors:
+            raise LookupError(f"account {self.account!r} has no connector named {name!r}")
+        signal = self._live_signal("connector")
+        return self.connectors[name].bind(account=self.account, signal=signal)
+
+    @trio.lowlevel.enable_ki_protection
+    async def call_other(self, name: str, arguments: Any) -> Report:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        inner = self.admission.admit(
+            name,
+            arguments,
+            self,
+            account=self.account,
+            run_id=self.run_id,
+            signal=self._live_signal("call"),
+            context=self.context,
+        )
+        report = await inner.wait_as_owner()
+        if inner.stop_status is not None:
+            # The signal reached the inner call first; the handler should still see Cancelled.
+            await trio.lowlevel.checkpoint_if_cancelled()
+        return report

@@ -1,0 +1,189 @@
+"""The supervisor's public face."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypedDict, Unpack, final
+
+import trio
+
+from agentlab.errors import ToolCallError
+from agentlab.kernel.pipeline import NO_ARGUMENTS, check_account, check_tool_name
+from agentlab.kernel.registry import ToolRegistry
+from agentlab.kernel.requests import Fallback
+from agentlab.outcomes import (
+    CallAdmitted,
+    CallProgress,
+    CallSettled,
+    CallStarted,
+    LateSettlement,
+    Outcome,
+    Report,
+    Statistics,
+    Status,
+)
+from agentlab.signal import Signal
+from agentlab.supervisor.admission import Admission
+from agentlab.supervisor.call import Call
+from agentlab.supervisor.connector_registry import ConnectorRegistry
+from agentlab.supervisor.counters import add_up
+from agentlab.supervisor.listeners import Observer, check_callback, check_id
+from agentlab.supervisor.runtime import Runtime
+
+DEFAULT_BUFFER = 10_000
+
+
+class CallOptions(TypedDict, total=False):
+    account: str
+    timeout: float | None
+    signal: Signal | None
+    call_id: str | None
+    run_id: str | None
+    fallback: Fallback | None
+    context: Any
+    allowed: Container[str] | None
+
+
+@final
+class Supervisor:
+    """Runs tool calls, and settles each exactly once. `open_supervisor` makes one."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        admission: Admission,
+        registry: ToolRegistry,
+        connectors: ConnectorRegistry,
+    ) -> None:
+        self._runtime = runtime
+        self._admit = admission.admit
+        self._registry = registry
+        self._connectors = connectors
+
+    @property
+    def registry(self) -> ToolRegistry:
+        return self._registry
+
+    @property
+    def connectors(self) -> ConnectorRegistry:
+        return self._connectors
+
+    def start(
+        self, name: str, arguments: Any = NO_ARGUMENTS, **options: Unpack[CallOptions]
+    ) -> Call:
+        """Admit a call and return its handle.
+
+        Only misuse raises. An unknown tool or invalid arguments are outcomes.
+
+        Args:
+            account: Whose call this is. The default is "default".
+            timeout: Seconds from now.
+            signal: Cancels the call when it is set.
+            call_id: The caller's own label for the call.
+            run_id: The caller's label for a group of calls.
+            fallback: Fills in missing arguments, in place of the registry's.
+            context: Passed to the fallback.
+            allowed: The tool names that this caller may use. Any other is `UNKNOWN_TOOL`.
+        """
+        return Call(self._admit(name, arguments, **options))
+
+    @trio.lowlevel.enable_ki_protection
+    async def execute_with_outcome(
+        self, name: str, arguments: Any = NO_ARGUMENTS, **options: Unpack[CallOptions]
+    ) -> Report:
+        """Run a call, with the options of `start`, and return its report whatever the outcome.
+
+        Cancelling this cancels the call, waits for it to settle, which takes at most the grace,
+        and lets `Cancelled` go on. A result that the cancel overtook goes to the diagnostics.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return await self._admit(name, arguments, **options).wait_as_owner()
+
+    @trio.lowlevel.enable_ki_protection
+    async def execute(
+        self, name: str, arguments: Any = NO_ARGUMENTS, **options: Unpack[CallOptions]
+    ) -> Any:
+        """Run a call and return the handler's raw result, also after a reported failure.
+
+        Raises `ToolCallError` where there is none. Cancellation is as in `execute_with_outcome`.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        actor = self._admit(name, arguments, **options)
+        report = await actor.wait_as_owner()
+        if not actor.has_result:
+            raise ToolCallError(report) from report.exception
+        return report.result
+
+    def cancel(self, *, account: str, run_id: str | None = None, reason: object = None) -> int:
+        """Cancel an account's calls, or those of one of its runs. Returns how many it stopped."""
+        check_account(account)
+        check_id("run_id", run_id)
+        self._runtime.check_thread()
+        cancelled = Status.CANCELLED
+        actors = [
+            actor
+            for actor in self._runtime.unsettled.get(account, ())
+            if (run_id is None or actor.run_id == run_id)
+            and actor.stop_status is None
+            and not actor.has_ended
+        ]
+        for actor in actors:
+            actor.stop(cancelled, reason)
+        return len(actors)
+
+    async def drain(self) -> None:
+        """Wait until no call is unsettled. Cancelling this cancels only the wait."""
+        await trio.lowlevel.checkpoint()
+        await self._runtime.wait_until_settled()
+
+    def statistics(self, *, tool: str | None = None) -> Statistics:
+        """The counters and gauges, for all tools or for one."""
+        counters = self._runtime.counters
+        if tool is None:
+            return add_up(list(counters.values()))
+        check_tool_name(tool)
+        return add_up([counters[tool]] if tool in counters else [])
+
+    def events(
+        self, *, account: str, run_id: str | None = None, buffer: float = DEFAULT_BUFFER
+    ) -> AbstractContextManager[
+        trio.MemoryReceiveChannel[CallStarted | CallProgress | CallSettled]
+    ]:
+        """Subscribe to an account's events. Past `buffer` unread ones, new ones are dropped."""
+        self._runtime.check_usable()
+        return self._runtime.events.subscribe(account, run_id, buffer)
+
+    def diagnostics(
+        self, *, account: str, run_id: str | None = None, buffer: float = DEFAULT_BUFFER
+    ) -> AbstractContextManager[trio.MemoryReceiveChannel[LateSettlement]]:
+        """Subscribe to an account's late settlements, as with `events`."""
+        self._runtime.check_usable()
+        return self._runtime.diagnostics.subscribe(account, run_id, buffer)
+
+    @contextmanager
+    def observe(
+        self,
+        callback: Callable[[Outcome], object],
+        *,
+        on_admit: Callable[[CallAdmitted], object] | None = None,
+        on_late: Callable[[Outcome], object] | None = None,
+    ) -> Iterator[None]:
+        """Call `callback(outcome)` once for each call of any account. Keep it quick.
+
+        `on_admit` runs as a call is admitted, and `on_late` for each late settlement. All three
+        see the caller's context variables. What `on_admit` sets there, the tool and the other two
+        see as well, and the caller does not.
+        """
+        runtime = self._runtime
+        runtime.check_usable()
+        check_callback(callback)
+        for hook in (on_admit, on_late):
+            if hook is not None:
+                check_callback(hook)
+        observer = Observer(callback, on_admit, on_late)
+        runtime.observers += (observer,)
+        try:
+            yield
+        finally:
+            runtime.observers = tuple(each for each in runtime.observers if each is not observer)

@@ -1,0 +1,190 @@
+"""The worker process's side of a call.
+
+trio-parallel carries the order and the reply. A Unix socket beside it carries what happens in
+between: READY, FAILURE and PROGRESS frames from the worker, and the bytes GO and CANCEL to it.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import signal as os_signal
+import socket
+import struct
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from typing import Any, Literal, final
+
+import msgspec
+import trio
+
+from agentlab.kernel.endings import Ending, exit_signal_in, is_acknowledgement, without_result
+from agentlab.kernel.pipeline import Pipeline
+from agentlab.outcomes import ErrorCode, RemoteOutcome, Report
+from agentlab.signal import Signal
+from agentlab.tools.definition import ToolDefinition
+from agentlab.tools.portable import Reference, find
+from agentlab.tools.tool import Tool, ToolSpec, create_outcome_tool, spec_of, tool
+
+HEADER = struct.Struct("!cI")
+READY, FAILURE, PROGRESS = b"R", b"F", b"P"
+GO, CANCEL = b"G", b"C"
+
+
+@final
+class Order(msgspec.Struct, frozen=True, kw_only=True):
+    address: str
+    reference: Reference
+    is_typed: bool
+    name: str
+    arguments: dict[str, Any]
+    execution_id: str
+    account: str
+    call_id: str | None
+    run_id: str | None
+
+
+@final
+class Reply(msgspec.Struct, frozen=True):
+    kind: Literal["ended", "honoured", "exit"]
+    # The exception travels apart from its ending, since either side may fail to pickle it.
+    ending: Ending | None = None
+    exception: bytes | None = None
+    traceback: str = ""
+    log_as: str | None = None
+
+
+def work(order: Order) -> Reply:
+    return _WorkerCall(order).perform()
+
+
+def function_at(reference: Reference) -> Any:
+    found = find(reference)
+    return spec_of(found).function if isinstance(found, Tool) else found
+
+
+def _rebuild(reference: Reference, name: str, is_typed: bool) -> ToolSpec:
+    function = function_at(reference)
+    if is_typed:
+        return spec_of(tool(function, name=name))
+    return spec_of(create_outcome_tool(definition=ToolDefinition(name=name), execute=function))
+
+
+_rebuild_once = functools.lru_cache(maxsize=256)(_rebuild)
+
+
+class _WorkerCall(Pipeline):
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self.name = order.name
+        self.execution_id = order.execution_id
+        self.account = order.account
+        self.call_id = order.call_id
+        self.run_id = order.run_id
+        self._send_lock = threading.Lock()
+        self._log_as: str | None = None
+        self._is_over = False
+
+    def perform(self) -> Reply:
+        order = self._order
+        # A pickled object carries its state, so each call gets the one that was sent for it.
+        rebuild = _rebuild if isinstance(order.reference, bytes) else _rebuild_once
+        try:
+            self.spec = rebuild(order.reference, order.name, order.is_typed)
+            self.decoded = self.spec.signature.decode(order.arguments)
+        except Exception as error:
+            self._log_as = "could not be loaded in a worker process"
+            message = f"the tool {self._log_as} ({type(error).__name__})"
+            return self._reply("ended", without_result(ErrorCode.HANDLER_ERROR, message, error))
+        with socket.socket(socket.AF_UNIX) as self._link:
+            try:
+                self._link.connect(order.address)
+                self._send(READY, os.getpid())
+                if self._link.recv(1) != GO:
+                    return Reply("honoured")
+            except OSError as error:
+                return self._reply("ended", self.raised(error))
+            signal = self.open_invocation().signal
+            listener = threading.Thread(target=self._listen, args=(signal,), daemon=True)
+            listener.start()
+            try:
+                return self._run_handler(signal)
+            finally:
+                self._is_over = True
+                with suppress(OSError):
+                    self._link.shutdown(socket.SHUT_RDWR)
+                listener.join()
+                # A later kill must not take this call's output with it.
+                for stream in (sys.stdout, sys.stderr):
+                    with suppress(Exception):
+                        stream.flush()
+
+    def _run_handler(self, signal: Signal) -> Reply:
+        try:
+            ending = trio.run(self._run_async, signal) if self.spec.is_async else self.run_sync()
+        except BaseException as error:
+            if (exit_signal := exit_signal_in(error)) is not None:
+                return self._reply("exit", Ending(None, exception=exit_signal))
+            ending = None if signal.cancelled and is_acknowledgement(error) else self.raised(error)
+        return Reply("honoured") if ending is None else self._reply("ended", ending)
+
+    async def _run_async(self, signal: Signal) -> Ending | None:
+        token = trio.lowlevel.current_trio_token()
+        with trio.CancelScope() as scope:
+            remove = signal.on_cancel(lambda: token.run_sync_soon(scope.cancel))
+            try:
+                return await self.run()
+            finally:
+                remove()
+        return None
+
+    def _listen(self, signal: Signal) -> None:
+        with suppress(OSError):
+            while self._link.recv(1) == CANCEL:
+                signal.cancel()
+        if not self._is_over:  # The host is dead, and nobody else will stop us.
+            os.killpg(os.getpid(), os_signal.SIGKILL)
+
+    def _reply(self, kind: Literal["ended", "exit"], ending: Ending) -> Reply:
+        error, pickled, text = ending.exception, None, ""
+        if error is not None:
+            with suppress(Exception):
+                text = "".join(traceback.format_exception(error))
+                pickled = pickle.dumps(error)
+        bare = msgspec.structs.replace(ending, exception=None)
+        return Reply(kind, bare, pickled, text, self._log_as)
+
+    def _send(self, kind: bytes, value: Any) -> None:
+        body = pickle.dumps(value)
+        with self._send_lock, suppress(OSError):
+            self._link.sendall(HEADER.pack(kind, len(body)) + body)
+
+    def log_error(self, what: str, error: BaseException) -> None:
+        self._log_as = what
+
+    def note_failure(self, error: str | Exception) -> None:
+        had_failed = self.failure is not None
+        super().note_failure(error)
+        # Sent at once, so that the first report wins over a crash too.
+        if self.failure is not None and not had_failed:
+            self._send(FAILURE, self.failure[0])
+
+    def note_progress(self, data: Any) -> None:
+        if not self.handler_ended:
+            self._send(PROGRESS, data)
+
+    def note_remote(self, outcome: RemoteOutcome | None, pending: bool) -> None:
+        raise _unavailable("report_remote")
+
+    def bind_connector(self, name: str) -> Any:
+        raise _unavailable("connector")
+
+    async def call_other(self, name: str, arguments: Any) -> Report:
+        raise _unavailable("call")
+
+
+def _unavailable(method: str) -> RuntimeError:
+    return RuntimeError(f"invocation.{method} is not available with run_in='process'")

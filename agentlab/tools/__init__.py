@@ -1,0 +1,1 @@
+"""What a tool is. The public names are exported by `agentlab`."""

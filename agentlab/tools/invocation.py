@@ -1,0 +1,95 @@
+"""A handler's view of its own call."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol, final
+
+from agentlab.outcomes import RemoteOutcome, Report
+from agentlab.signal import Signal
+from agentlab.tools.strict_json import snapshot
+
+
+class Host(Protocol):
+    """Whatever runs the call: a kernel, a supervisor or a worker process."""
+
+    account: str
+    call_id: str | None
+    run_id: str | None
+    execution_id: str
+
+    def note_failure(self, error: str | Exception) -> None: ...
+    def note_progress(self, data: Any) -> None: ...
+    def note_remote(self, outcome: RemoteOutcome | None, pending: bool) -> None: ...
+    def bind_connector(self, name: str) -> Any: ...
+    async def call_other(self, name: str, arguments: Any) -> Report: ...
+
+
+@final
+class Invocation:
+    """Given to a handler that asks for it. Its plain methods are safe in the tool's thread."""
+
+    __slots__ = ("_host", "_signal")
+
+    def __init__(self, host: Host, signal: Signal) -> None:
+        self._host = host
+        self._signal = signal
+
+    def __repr__(self) -> str:
+        return f"<Invocation {self.execution_id} for {self.account!r}>"
+
+    @property
+    def account(self) -> str:
+        return self._host.account
+
+    @property
+    def call_id(self) -> str | None:
+        return self._host.call_id
+
+    @property
+    def run_id(self) -> str | None:
+        return self._host.run_id
+
+    @property
+    def execution_id(self) -> str:
+        return self._host.execution_id
+
+    @property
+    def signal(self) -> Signal:
+        """This call's own signal, set by a deadline or a cancel."""
+        return self._signal
+
+    def report_failure(self, error: str | Exception) -> None:
+        """Make the call `failed` with this text, and keep whatever the handler returns.
+
+        The text is shown to the model. Only the first report counts.
+        """
+        if not isinstance(error, str | Exception):
+            raise TypeError(
+                f"report_failure takes a str or an Exception, not {type(error).__name__}"
+            )
+        self._host.note_failure(error)
+
+    def progress(self, data: Any) -> None:
+        """Publish a copy of `data`. Raises `ValueError` if it is not strict JSON."""
+        self._host.note_progress(snapshot(data))
+
+    def report_remote(self, outcome: RemoteOutcome | None = None, *, pending: bool = False) -> None:
+        """Say what is known about work that this handler hands to another machine.
+
+        While the last report has `pending=True`, the end of the handler proves nothing, and the
+        call's completion is `unknown`. `outcome` becomes `Outcome.remote`.
+        """
+        if outcome is not None and not isinstance(outcome, RemoteOutcome):
+            raise TypeError(f"report_remote takes a RemoteOutcome, not {type(outcome).__name__}")
+        self._host.note_remote(outcome, bool(pending))
+
+    def connector(self, name: str) -> Any:
+        """The connector that this call was admitted with, bound to its account and signal.
+
+        Raises `LookupError` if the account had none of that name.
+        """
+        return self._host.bind_connector(name)
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Report:
+        """Run another tool for the same account and run. Cancelling this cancels that call."""
+        return await self._host.call_other(name, arguments)

@@ -1,0 +1,275 @@
+"""`Tool`, and the two ways to make one."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, Unpack, final, overload
+
+import msgspec
+
+from agentlab.tools.definition import CheckedDefinition, ToolDefinition
+from agentlab.tools.derivation import derive_schema, read_docstring
+from agentlab.tools.invocation import Invocation
+from agentlab.tools.options import Breaker, ToolOptions, check_options
+from agentlab.tools.portable import check_process_support, refer_to
+from agentlab.tools.signature import RawSignature, TypedSignature, source_of
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@final
+class ToolSpec(msgspec.Struct, frozen=True, eq=False, kw_only=True):
+    """Everything that the runtime needs to know of a tool."""
+
+    name: str
+    definition: CheckedDefinition
+    function: Callable[..., Any]
+    signature: RawSignature | TypedSignature
+    place: Literal["task", "thread", "process"]
+    is_async: bool
+    needs_instance: bool
+    timeout: float | None
+    background: bool
+    max_concurrency: int | None
+    permission: Any
+    breaker: Breaker | None
+
+
+@final
+class Tool(Generic[P, R]):
+    """An immutable tool from `@tool` or `create_outcome_tool`. Calling it calls its function."""
+
+    _spec: ToolSpec
+
+    def __init__(self, spec: ToolSpec) -> None:
+        if not isinstance(spec, ToolSpec):
+            raise TypeError("make a Tool with @tool or create_outcome_tool")
+        function = spec.function
+        copied = ("__module__", "__name__", "__qualname__", "__doc__")
+        vars(self).update(
+            {key: getattr(function, key) for key in copied if hasattr(function, key)},
+            __wrapped__=function,
+            _spec=spec,
+        )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("a Tool is immutable: make another and register it with replace=True")
+
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, None)
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name!r}>"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self._spec.function(*args, **kwargs)
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Tool[..., R]:
+        if instance is None or not self._spec.needs_instance:
+            return self
+        method = self._spec.function.__get__(instance, owner)
+        return Tool(msgspec.structs.replace(self._spec, function=method, needs_instance=False))
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def definition(self) -> ToolDefinition:
+        """A fresh copy: changing it changes nothing."""
+        return self._spec.definition.copy()
+
+    @property
+    def timeout(self) -> float | None:
+        return self._spec.timeout
+
+    @property
+    def background(self) -> bool:
+        return self._spec.background
+
+    @property
+    def run_in(self) -> Literal["thread", "process"] | None:
+        """None for an async function that runs in its actor."""
+        return None if self._spec.place == "task" else self._spec.place
+
+    @property
+    def max_concurrency(self) -> int | None:
+        return self._spec.max_concurrency
+
+    @property
+    def permission(self) -> Any:
+        return copy_metadata(self._spec.permission)
+
+    @property
+    def breaker(self) -> Breaker | None:
+        return self._spec.breaker
+
+
+def spec_of(candidate: object) -> ToolSpec:
+    if not isinstance(candidate, Tool):
+        raise TypeError(f"expected a Tool, not {candidate!r}: decorate the function with @tool")
+    if candidate._spec.needs_instance:
+        raise TypeError(f"tool {candidate.name!r} is a method: take it from an instance")
+    return candidate._spec
+
+
+def copy_metadata(value: Any) -> Any:
+    """Copy plain containers. Other objects keep their identity, which a policy may rely on."""
+    if type(value) is dict:
+        return {key: copy_metadata(item) for key, item in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(map(copy_metadata, value))
+    return value
+
+
+def is_async_callable(function: Any) -> bool:
+    while isinstance(function, functools.partial | Tool):
+        function = function._spec.function if isinstance(function, Tool) else function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    )
+
+
+def create_outcome_tool(
+    *,
+    definition: ToolDefinition,
+    execute: Callable[[dict[str, Any], Invocation], R],
+    **options: Unpack[ToolOptions],
+) -> Tool[[dict[str, Any], Invocation], R]:
+    """Make a tool from a hand-written schema and `execute(arguments, invocation)`, sync or async.
+
+    The options are those of `tool`.
+    """
+    if not isinstance(definition, ToolDefinition):
+        raise TypeError(f"definition must be a ToolDefinition, not {type(definition).__name__}")
+    with _naming(definition.name):
+        _check_handler(execute)
+        try:
+            inspect.signature(execute, follow_wrapped=False).bind(None, None)
+        except TypeError:
+            raise TypeError("execute must take two arguments: (arguments, invocation)") from None
+        except ValueError:  # Some built-in callables have no signature.
+            pass
+        return _assemble(definition, execute, RawSignature(), options, needs_instance=False)
+
+
+@overload
+def tool(
+    function: Callable[P, R],
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    **options: Unpack[ToolOptions],
+) -> Tool[P, R]: ...
+@overload
+def tool(
+    *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
+) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    **options: Unpack[ToolOptions],
+) -> Any:
+    """Make a tool of a function. Its annotations give the schema, its docstring the descriptions.
+
+    Args:
+        timeout: Seconds that the handler may take, from its start.
+        background: An `Agent` answers the model at once, and delivers the result later.
+        run_in: "process" for a worker that can be killed. Otherwise an async function runs in
+            its actor, and a sync one in a thread.
+        max_concurrency: How many calls of this tool may run at once, over all accounts.
+        permission: Free-form metadata for the registry's `permit`.
+        breaker: True, or a `Breaker`, to refuse calls for a while after repeated failures.
+    """
+    # Postponed annotations may name types that are local to whoever defines the tool.
+    caller = sys._getframe(1)
+    local_names: Mapping[str, Any] = {} if caller.f_locals is caller.f_globals else caller.f_locals
+
+    def decorate(function: Any) -> Tool[..., Any]:
+        if isinstance(function, Tool):
+            function = function._spec.function
+        if not callable(function):
+            raise TypeError(f"@tool takes a function, not {function!r}; options go by keyword")
+        own_name = source_of(function).__name__
+        with _naming(own_name if name is None else name):
+            if name is None and own_name in ("<lambda>", "__call__"):
+                raise ValueError("it has no name of its own, so pass name=")
+            _check_handler(function)
+            is_method = _is_unbound_method(function)
+            signature = TypedSignature(function, local_names, is_method=is_method)
+            summary, notes = read_docstring(function)
+            definition = ToolDefinition(
+                name=own_name if name is None else name,
+                description=summary if description is None else description,
+                parameters=derive_schema(signature, notes),
+            )
+            return _assemble(definition, function, signature, options, needs_instance=is_method)
+
+    return decorate if function is None else decorate(function)
+
+
+@contextmanager
+def _naming(name: object) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"tool {name!r}: {error}") from error.__cause__
+
+
+def _is_unbound_method(function: Any) -> bool:
+    first = next(iter(inspect.signature(function).parameters), None)
+    return inspect.isfunction(function) and first == "self"
+
+
+def _check_handler(function: object) -> None:
+    if not callable(function) or inspect.isclass(function):
+        raise TypeError(f"the handler must be a function, not {function!r}")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("a generator gives no result: return one, and use invocation.progress")
+
+
+def _assemble(
+    definition: ToolDefinition,
+    function: Callable[..., Any],
+    signature: RawSignature | TypedSignature,
+    options: ToolOptions,
+    *,
+    needs_instance: bool,
+) -> Tool[..., Any]:
+    check_options(options)
+    checked = CheckedDefinition(definition)
+    is_async, run_in = is_async_callable(function), options.get("run_in")
+    if is_async and run_in == "thread":
+        raise ValueError("an async function cannot run in a thread: drop run_in, or use `def`")
+    if run_in == "process":
+        check_process_support()
+        if needs_instance:
+            raise ValueError("for run_in='process', leave the method plain: tool(instance.method)")
+        refer_to(function)
+    breaker = options.get("breaker")
+    spec = ToolSpec(
+        name=checked.name,
+        definition=checked,
+        function=function,
+        signature=signature,
+        place=run_in or ("task" if is_async else "thread"),
+        is_async=is_async,
+        needs_instance=needs_instance,
+        timeout=options.get("timeout"),
+        background=options.get("background", False),
+        max_concurrency=options.get("max_concurrency"),
+        permission=copy_metadata(options.get("permission")),
+        breaker=Breaker() if breaker is True else breaker or None,
+    )
+    return Tool(spec)
