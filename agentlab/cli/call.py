@@ -1,0 +1,186 @@
+"""`agentlab call`."""
+
+from __future__ import annotations
+
+import json
+import signal
+import sys
+import threading
+from typing import IO, Any
+
+import click
+import trio
+from rich.text import Text
+
+from agentlab import (
+    Call,
+    CallProgress,
+    CallSettled,
+    ErrorCode,
+    LateSettlement,
+    Report,
+    Status,
+    ToolRegistry,
+    open_supervisor,
+)
+from agentlab.cli.display import open_console, outcome_text, plain, plain_json, write_json
+from agentlab.cli.loading import InputError, load_registry
+from agentlab.cli.stdout import json_option, reserved_stdout
+
+_EXIT_CODES = {
+    Status.SUCCEEDED: 0,
+    Status.FAILED: 1,
+    Status.DENIED: 3,
+    Status.TIMED_OUT: 124,
+    Status.CANCELLED: 130,
+}
+
+
+def _check_seconds(ctx: click.Context, option: click.Parameter, value: float | None) -> Any:
+    if value is not None and not value >= 0:
+        raise click.BadParameter("must be zero or more seconds")
+    return value
+
+
+@click.command("call")
+@click.argument("target", metavar="FILE_OR_MODULE")
+@click.argument("name", metavar="TOOL")
+@click.argument("arguments", metavar="[JSON]", default="{}")
+@click.option("--account", default="default", show_default=True, help="Whose call this is.")
+@click.option("--timeout", type=float, callback=_check_seconds, help="Seconds the call may take.")
+@click.option(
+    "--wait",
+    default=2.0,
+    show_default=True,
+    callback=_check_seconds,
+    help="Seconds to wait for the late result of a call that was stopped.",
+)
+@json_option
+def command(
+    target: str,
+    name: str,
+    arguments: str,
+    account: str,
+    timeout: float | None,
+    wait: float,
+    as_json: bool,
+) -> None:
+    """Run one of your tools under a supervisor.
+
+    JSON is an object of arguments, or - to read one from standard input. Ctrl-C cancels the call.
+
+    Exit codes: 0 succeeded, 1 failed, 2 bad input, 3 denied, 124 timed out, 130 cancelled.
+    """
+    if not account:
+        raise InputError("--account must not be empty")
+    parsed = _parse(sys.stdin.buffer.read() if arguments == "-" else arguments)
+    with reserved_stdout() as out:
+        registry = load_registry(target)
+        printer = _Printer(out, as_json)
+        try:
+            report = trio.run(_run, registry, name, parsed, account, timeout, wait, printer)
+        except SystemExit as exit_signal:
+            # Its code must not pass for one of ours, least of all 0.
+            raise click.ClickException(plain(f"the tool raised {exit_signal!r}")) from None
+    error = report.outcome.error
+    if error is not None and error.code is ErrorCode.UNKNOWN_TOOL:
+        raise InputError(f"{target} has these tools: {', '.join(each.name for each in registry)}")
+    is_bad_input = error is not None and error.code is ErrorCode.INVALID_ARGUMENTS
+    sys.exit(InputError.exit_code if is_bad_input else _EXIT_CODES[report.outcome.status])
+
+
+def _parse(text: str | bytes) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"""the arguments are not valid JSON ({error}); write them as '{{"name": "value"}}'"""
+        ) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} appears twice")
+        mapping[key] = value
+    return mapping
+
+
+class _Printer:
+    """A person gets each fact as it comes, a program one document at the end."""
+
+    def __init__(self, out: IO[str], as_json: bool) -> None:
+        self._out = out
+        self._as_json = as_json
+        self._console = open_console(out)
+
+    def progress(self, data: Any) -> None:
+        if not self._as_json:
+            click.echo(f"progress: {plain_json(data)}", err=True)
+
+    def settled(self, settlement: Report | LateSettlement, label: str = "") -> None:
+        if self._as_json:
+            return
+        self._console.print(Text(label) + outcome_text(settlement.outcome), soft_wrap=True)
+        error = settlement.outcome.error
+        # The normalized payload would only repeat the line above.
+        if error is None or error.code is ErrorCode.REPORTED_FAILURE:
+            print(plain_json(settlement.result, indent=2), file=self._out, flush=True)
+
+    def finished(self, report: Report, late: LateSettlement | None) -> None:
+        if self._as_json:
+            document = {"result": report.result, "outcome": report.outcome, "late": late}
+            write_json(document, self._out)
+        elif late is not None:
+            self.settled(late, "late: ")
+
+
+async def _run(
+    registry: ToolRegistry,
+    name: str,
+    arguments: Any,
+    account: str,
+    timeout: float | None,
+    wait: float,
+    printer: _Printer,
+) -> Report:
+    async with open_supervisor(registry, shutdown_grace=0) as supervisor:
+        with (
+            supervisor.events(account=account) as events,
+            supervisor.diagnostics(account=account) as diagnostics,
+        ):
+            call = supervisor.start(name, arguments, account=account, timeout=timeout)
+            previous_handler = _cancel_on_first_ctrl_c(call)
+            try:
+                async for event in events:
+                    if event.execution_id != call.execution_id:
+                        continue
+                    if isinstance(event, CallProgress):
+                        printer.progress(event.data)
+                    elif isinstance(event, CallSettled):
+                        break
+            finally:
+                if previous_handler is not None:
+                    signal.signal(signal.SIGINT, previous_handler)
+            report = await call.wait()
+            printer.settled(report)
+            with trio.move_on_after(wait):
+                await call.finished()
+        own = [late async for late in diagnostics if late.outcome.execution_id == call.execution_id]
+        printer.finished(report, own[0] if own else None)
+    return report
+
+
+def _cancel_on_first_ctrl_c(call: Call) -> Any:
+    """Returns the handler to restore. A second Ctrl-C breaks a tool that never yields."""
+    if threading.current_thread() is not threading.main_thread():
+        return None
+    token = trio.lowlevel.current_trio_token()
+
+    def handle(number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, previous)
+        token.run_sync_soon(call.cancel)
+
+    previous = signal.signal(signal.SIGINT, handle)
+    return previous

@@ -1,0 +1,109 @@
+"""Finds a user's tools in a file or a module."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+from agentlab import Tool, ToolRegistry
+from agentlab.cli.display import plain
+
+
+class InputError(click.ClickException):
+    """The command was given something that it cannot use."""
+
+    exit_code = 2
+
+    def __init__(self, message: str) -> None:
+        super().__init__(plain(message))
+
+
+def load_registry(target: str) -> ToolRegistry:
+    """Load `FILE` or `MODULE`, with an optional `:NAME` of a registry, a tool or a list of tools.
+
+    Without a name, a module's own `ToolRegistry` is used, so its `permit` is never bypassed.
+    Failing that, its module-level tools are, those in lists included.
+    """
+    location, colon, name = target.rpartition(":")
+    if not colon or not name.isidentifier() or _is_file(target):
+        location, name = target, ""
+    module = _import(location)
+    values = vars(module)
+    if name:
+        if name not in values:
+            raise InputError(f"{location} has nothing named {name!r}")
+        values = {name: values[name]}
+    registries = {id(v): key for key, v in values.items() if isinstance(v, ToolRegistry)}
+    if len(registries) > 1:
+        choices = " or ".join(f"{location}:{key}" for key in registries.values())
+        raise InputError(f"{location} has several registries; choose {choices}")
+    for key in registries.values():
+        registry: ToolRegistry = values[key]
+        return registry
+    tools: dict[Tool[..., Any], None] = {}
+    for value in values.values():
+        members = value if type(value) in (list, tuple) else [value]
+        tools.update({each: None for each in members if isinstance(each, Tool)})
+    if not tools:
+        raise InputError(f"{target} has no tools: decorate a module-level function with @tool")
+    try:
+        return ToolRegistry(tools)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{target}: {error}") from None
+
+
+def _is_file(location: str) -> bool:
+    try:
+        return Path(location).is_file()
+    except OSError:
+        return False
+
+
+def _import(location: str) -> ModuleType:
+    is_module_name = all(part.isidentifier() for part in location.split("."))
+    is_file = _is_file(location)
+    if not is_file and (location.endswith(".py") or not is_module_name):
+        raise InputError(f"there is no file {location!r}; give a Python file or a module name")
+    try:
+        if is_file:
+            return _import_file(Path(location).resolve())
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(location)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"cannot import {location}: {_describe(error)}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    parts, root = [path.stem], path.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        parts.insert(0, root.name)
+        root = root.parent
+    sys.path.insert(0, str(root))
+    if len(parts) > 1 and path.suffix == ".py" and path.stem.isidentifier():
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    # Under its own name where that is free, so that its siblings get this same module.
+    name = path.stem
+    if not name.isidentifier() or name in sys.modules or name in sys.stdlib_module_names:
+        name = "_agentlab_tools_" + "".join(c if c.isalnum() else "_" for c in name)
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _describe(error: BaseException) -> str:
+    text = f"{type(error).__name__}: {error}"
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
+    if frames and not isinstance(error, SyntaxError):
+        text += f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
+    return text
