@@ -3,6 +3,7 @@
 from agentlab.connectors.connector import BoundConnector, Connector
 from agentlab.connectors.credentials import ApiKey, Basic, Bearer
 from agentlab.connectors.errors import ConnectorCancelled, ConnectorError, ConnectorTimeout
+from agentlab.connectors.generic_tool import api_tool
 from agentlab.connectors.oauth2 import OAuth2
 from agentlab.connectors.pool import ConnectorStatistics
 from agentlab.connectors.response import Response
@@ -19,4 +20,5 @@ __all__ = [
     "ConnectorTimeout",
     "OAuth2",
     "Response",
+    "api_tool",
 ]

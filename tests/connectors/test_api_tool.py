@@ -1,0 +1,210 @@
+import json
+import math
+import posixpath
+import re
+from urllib.parse import unquote
+
+import pytest
+import trio
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agentlab import ToolError, open_supervisor
+from agentlab.connectors import Bearer, Connector, api_tool
+from agentlab.connectors.allowlist import Allowlist
+from agentlab.testing.fault_server import Reply
+
+TOKEN = "t0ken/secret"
+JSON = {"Content-Type": "application/json"}
+
+
+@pytest.fixture
+async def call(fault_server):
+    """Calls an `api_tool` whose base URL has the path /v1."""
+    url = f"{fault_server.url}/v1"
+    async with (
+        Connector("crm", url, auth=Bearer(TOKEN), timeout=5, backoff=0) as crm,
+        open_supervisor([], connectors=[crm]) as supervisor,
+    ):
+
+        async def call(method="GET", path="/x", *, options=None, **arguments):
+            supervisor.registry.register(api_tool(crm, **options or {}), replace=True)
+            arguments |= {"method": method, "path": path}
+            return await supervisor.execute_with_outcome("crm_api", arguments)
+
+        yield call
+
+
+async def test_a_call_becomes_a_request_and_its_response_the_result(fault_server, call):
+    fault_server.script("*", Reply(201, json={"id": 7}, headers={"Set-Cookie": "a", "ETag": "e"}))
+    report = await call("POST", "/to do/é%40", query={"tag": ["a", 1], "on": True}, body=[0])
+    assert report.outcome.status == "succeeded"
+    assert report.result == {
+        "status": 201,
+        "headers": {"content-type": "application/json", "etag": "e"},
+        "body": {"id": 7},
+    }
+    [request] = fault_server.requests
+    assert (request.path, request.query) == ("/v1/to%20do/%C3%A9@", "tag=a&tag=1&on=true")
+    assert (request.json(), request.headers["authorization"]) == ([0], f"Bearer {TOKEN}")
+
+
+@pytest.mark.parametrize(
+    ("status", "outcome"), [(404, "succeeded"), (429, "succeeded"), (501, "failed")]
+)
+async def test_only_a_5xx_status_is_a_failure(fault_server, call, status, outcome):
+    fault_server.script("*", Reply(status, body="why"))
+    report = await call()
+    assert report.outcome.status == outcome
+    assert (report.result["status"], report.result["body"]) == (status, "why")
+    assert outcome == "succeeded" or report.outcome.error.code == "REPORTED_FAILURE"
+
+
+@pytest.mark.parametrize(("method", "attempts"), [("GET", 3), ("POST", 1)])
+async def test_a_transport_failure_is_reported_under_the_safe_policy(
+    fault_server, call, method, attempts
+):
+    fault_server.script("*", Reply(reset="headers"))
+    report = await call(method)
+    assert report.outcome.error.code == "REPORTED_FAILURE"
+    assert report.result == {"error": report.outcome.error.message, "may_have_applied": True}
+    assert len(fault_server.requests) == attempts
+
+
+async def test_the_connectors_timeout_covers_the_body(virtual_clock, fault_server, call):
+    fault_server.script("*", Reply(body=b"ab", drip=math.inf))
+    report = await call()
+    assert "timed out after 5 s while reading the body" in report.outcome.error.message
+    assert trio.current_time() == 5
+
+
+async def test_the_tools_own_deadline_is_acknowledged(virtual_clock, fault_server, call):
+    fault_server.script("*", Reply(body=b"ab", drip=math.inf))
+    outcome = (await call(options={"timeout": 1})).outcome
+    assert (outcome.status, outcome.cancellation) == ("timed_out", "acknowledged")
+    await fault_server.wait_until_disconnected()
+
+
+async def test_a_body_past_a_mebibyte_is_a_failure(fault_server, call):
+    fault_server.script("*", Reply(body=b"x" * (2**20 + 1)))
+    assert "1,048,576 bytes" in (await call()).outcome.error.message
+
+
+async def test_the_model_cannot_leave_the_base_url(fault_server, other_server, call):
+    host = other_server.url.removeprefix("http://")
+    for path in [
+        *[other_server.url, f"//{host}/", f"@{host}/", f"/\\{host}", "", "x", "/a//b"],
+        *["/..", "/./a", "/a/../..", "/%2e%2e/a", "/.%2E/a", "/%252e%252e/a", "/..;/a", "/.. /a"],
+        *["/..%2fa", "/..%5ca", "/..\\a", "/%c0%ae%c0%ae/a", "/\uff0e\uff0e/a", "/%u002e%u002e"],
+        *["/a?b=1", "/a#b", "/a%3fb", "/a;b", "/a%00", "/a\r\nAuthorization: x", "/a\t"],
+    ]:
+        error = (await call(path=path)).outcome.error
+        assert (error.code, error.message[:9]) == ("HANDLER_ERROR", "path must"), path
+    assert fault_server.total_connections == other_server.total_connections == 0
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"headers": {"Authorization": "x"}},
+        {"account": "acme"},
+        {"method": "TRACE"},
+        {"method": "POST", "options": {"methods": ["get"]}},
+        {"query": {"a": {"b": 1}}},
+    ],
+)
+async def test_the_model_can_set_nothing_else(fault_server, call, arguments):
+    assert (await call(**arguments)).outcome.error.code == "INVALID_ARGUMENTS"
+    assert fault_server.requests == []
+
+
+async def test_too_long_a_query_is_explained(call):
+    assert "65,536" in (await call(query={"a": "b" * 70_000})).outcome.error.message
+
+
+async def test_the_host_restricts_by_method_and_path(fault_server, call):
+    options = {"paths": ["GET /orders/*", "POST /notes", "/files/**", "/r[1]/*.csv"]}
+    allowed = ["GET /orders/7", "POST /notes", "PUT /files", "GET /files/a/b/", "GET /r[1]/a.csv"]
+    refused = [
+        *["POST /orders/7", "GET /orders", "GET /orders/", "GET /orders/7/refund", "GET /notes"],
+        *["POST /notes/", "POST /Notes", "GET /filesystem", "GET /r1/a.csv", "GET /r[1]/a.pdf"],
+    ]
+    for line in allowed + refused:
+        error = (await call(*line.split(), options=options)).outcome.error
+        assert error is None if line in allowed else "not allowed" in error.message, line
+    assert [f"{r.method} {unquote(r.path[3:])}" for r in fault_server.requests] == allowed
+
+
+PIECES = ["/", "/", "a", "open", ".", "..", "%2e", "%2F", "%25", "2e", "%", "\\", ";", "?", " "]
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=6).map("".join))
+def test_an_admitted_path_stays_inside_however_a_server_reads_it(tail):
+    try:
+        path = Allowlist(["GET"], ["/open/**"]).admit("GET", "/open/" + tail)
+    except ToolError:
+        return
+    for _ in range(3):
+        lenient = re.sub(";[^/]*", "", path.partition("?")[0].replace("\\", "/"))
+        assert (posixpath.normpath(lenient) + "/").startswith("/open/")
+        path = unquote(path)
+
+
+async def test_a_redirect_is_data_and_is_not_followed(fault_server, other_server, call):
+    for location, shown in [
+        ("/v1/next", "/next"),
+        ("/admin", f"{fault_server.url}/admin"),
+        (other_server.url, other_server.url),
+    ]:
+        fault_server.script("*", Reply(307, headers={"Location": location}))
+        assert (await call()).result["headers"] == {"location": shown}
+    assert (len(fault_server.requests), other_server.requests) == (3, [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["NaN", "[1e999]", '"\\ud800"', "[" * 200 + "]" * 200, "9" * 4100, "{broken"],
+    ids=lambda text: text[:8],
+)
+async def test_json_that_no_result_can_hold_is_given_as_text(fault_server, call, text):
+    fault_server.script("*", Reply(body=text, headers=JSON))
+    report = await call()
+    assert (report.outcome.status, report.result["body"]) == ("succeeded", text)
+
+
+@pytest.mark.parametrize(
+    ("reply", "body"),
+    [
+        (Reply(204), None),
+        (Reply(body="123"), "123"),
+        (Reply(body=b"\x89PNG\0"), "[5 bytes of binary data]"),
+        (Reply(body=b"+2AA-", headers={"Content-Type": "text/plain; charset=utf-7"}), "?"),
+        (Reply(401, body=f"bad key {TOKEN}"), "bad key [redacted]"),
+        (
+            Reply(401, body=json.dumps({TOKEN: [TOKEN]}).replace("/", "\\/"), headers=JSON),
+            {"[redacted]": ["[redacted]"]},
+        ),
+    ],
+)
+async def test_other_bodies_are_made_fit_to_show(fault_server, call, reply, body):
+    fault_server.script("*", reply)
+    assert (await call()).result["body"] == body
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"methods": "GET"}, "list of one or more"),
+        ({"paths": []}, "list of one or more"),
+        ({"methods": ["TRACE"]}, "among"),
+        ({"paths": ["orders"]}, "write a path rule"),
+        ({"paths": ["POST /a"], "methods": ["GET"]}, "not among methods"),
+        ({"paths": ["/**/a"]}, "last segment"),
+        ({"paths": ["/a?b"]}, "never match"),
+        ({"retries": 1}, "no option"),
+    ],
+)
+def test_a_bad_restriction_is_refused_at_once(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        api_tool("crm", **options)
