@@ -37,6 +37,11 @@ def _system_tasks() -> set[Task]:
     return {task for nursery in root.child_nurseries for task in nursery.child_tasks}
 
 
+def _serves_supervisor(task: Task) -> bool:
+    """Known by name, because some of the supervisor's own tasks start only when needed."""
+    return task.name.startswith("agentlab ") and not task.name.startswith("agentlab tool ")
+
+
 class _EachPass(trio.abc.Instrument):
     """Calls `action` on each pass of the event loop, inside a `with` block."""
 
@@ -59,14 +64,15 @@ class _Newcomers:
     def __init__(self, nurseries: list[trio.Nursery]) -> None:
         self._nurseries = nurseries
         self._watch = ThreadWatch.of_this_run()
-        self._old_tasks = {task for nursery in nurseries for task in nursery.child_tasks}
-        self._old_tasks |= _system_tasks()
+        self._old_tasks = _system_tasks()
         self._old_jobs = set(self._watch.jobs)
         self._old_threads = set(threading.enumerate())
 
     def tasks(self) -> list[Task]:
         alive = [*_descendants(self._nurseries), *_system_tasks()]
-        return [task for task in alive if task not in self._old_tasks]
+        return [
+            task for task in alive if task not in self._old_tasks and not _serves_supervisor(task)
+        ]
 
     def thread_names(self) -> list[str]:
         jobs = [job.name for job in self._watch.jobs.copy() if job not in self._old_jobs]

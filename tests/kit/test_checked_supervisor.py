@@ -80,6 +80,17 @@ async def test_a_tool_that_spins_does_not_hang_the_checks(monkeypatch):
         supervisor.start("spin", {})
 
 
+@tool(run_in="process")
+def double(number: int) -> int:
+    """Runs in a worker process."""
+    return 2 * number
+
+
+async def test_the_supervisors_idle_worker_processes_are_no_leak(supervisor):
+    supervisor.registry.register(double)
+    assert await supervisor.execute("double", {"number": 2}) == 4
+
+
 async def test_work_that_needs_nothing_more_may_finish():
     @tool
     def brief() -> None:
