@@ -79,6 +79,8 @@ def command(
         printer = _Printer(out, as_json)
         try:
             report = trio.run(_run, registry, name, parsed, account, timeout, wait, printer)
+        except KeyboardInterrupt:
+            sys.exit(_EXIT_CODES[Status.CANCELLED])
         except SystemExit as exit_signal:
             # Its code must not pass for one of ours, least of all 0.
             raise click.ClickException(plain(f"the tool raised {exit_signal!r}")) from None
