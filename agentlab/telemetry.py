@@ -1,0 +1,249 @@
+"""OpenTelemetry spans and metrics for a supervisor, by the GenAI conventions for tool execution."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from weakref import WeakSet
+
+from agentlab import CallAdmitted, Cancellation, Completion, Outcome, Status, Supervisor
+
+try:
+    from opentelemetry import context, metrics, trace
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "agentlab.telemetry needs the extra: install agentlab-trio[otel]", name=error.name
+    ) from error
+
+__all__ = ["instrument"]
+
+_SCOPE = "agentlab"
+_OPERATION = "execute_tool"
+# What OpenTelemetry's conventions put in place of a value that would be unbounded.
+_OTHER = "_OTHER"
+# The conventions' advice: from 10 ms to 81.92 s.
+_DURATION_BUCKETS = tuple(0.01 * 2**power for power in range(14))
+_MAX_TEXT = 256
+
+# The execution id of the call whose span an instrumentation has made current, and the span that
+# was current before. A second instrumentation needs it to find the caller's span.
+_displaced: ContextVar[tuple[str, trace.Span]] = ContextVar("agentlab displaced span")
+
+
+@contextmanager
+def instrument(
+    supervisor: Supervisor,
+    *,
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
+    error_messages: bool = False,
+) -> Iterator[None]:
+    """Record a span and metrics for each call that `supervisor` admits inside this `with` block.
+
+    A call that outlasts the block is followed to its end. Arguments and results are never recorded.
+
+    Args:
+        tracer_provider: Where spans go; by default, OpenTelemetry's global provider.
+        meter_provider: Where metrics go; by default, OpenTelemetry's global provider.
+        error_messages: Put `outcome.error.message` in a span's status. A tool writes that text,
+            so it may quote arguments.
+    """
+    _check_type("supervisor", supervisor, Supervisor)
+    _check_type("error_messages", error_messages, bool)
+    if tracer_provider is not None:
+        _check_type("tracer_provider", tracer_provider, trace.TracerProvider)
+    if meter_provider is not None:
+        _check_type("meter_provider", meter_provider, metrics.MeterProvider)
+    instrumentation = _Instrumentation(
+        supervisor,
+        trace.get_tracer(_SCOPE, tracer_provider=tracer_provider),
+        metrics.get_meter(_SCOPE, meter_provider=meter_provider),
+        error_messages,
+    )
+    try:
+        yield
+    finally:
+        instrumentation.stop()
+
+
+def _check_type(name: str, value: object, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(f"{name} must be a {expected.__name__}, not {type(value).__name__}")
+
+
+@dataclass(eq=False, frozen=True, slots=True, weakref_slot=True)
+class _TracedCall:
+    execution_id: str
+    # None for a name that is not in the registry, since a model can invent any number of them.
+    known_tool: str | None
+    parent: trace.Span
+    span: trace.Span
+    # Current inside the tool: `span`, or another instrumentation's.
+    current: trace.Span
+    start_time: int
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"gen_ai.tool.name": self.known_tool or _OTHER, "gen_ai.tool.type": "function"}
+
+
+class _Instrumentation:
+    """An observer. Its hooks share a call's context variables, so each call carries its span."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        tracer: trace.Tracer,
+        meter: metrics.Meter,
+        error_messages: bool,
+    ) -> None:
+        self._registry = supervisor.registry
+        self._tracer = tracer
+        self._error_messages = error_messages
+        self._duration = meter.create_histogram(
+            "gen_ai.execute_tool.duration",
+            "s",
+            "The duration of a single tool execution.",
+            explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
+        )
+        self._active = meter.create_up_down_counter(
+            "agentlab.calls.active", "{call}", "Calls that are admitted and not yet settled."
+        )
+        self._settled = meter.create_counter(
+            "agentlab.calls.settled", "{call}", "Calls that have settled."
+        )
+        self._late = meter.create_counter("agentlab.calls.late", "{call}", "Late settlements.")
+        self._call: ContextVar[_TracedCall] = ContextVar("agentlab traced call")
+        # Weak, because a call that left its work on another machine never settles late.
+        self._followed: WeakSet[_TracedCall] = WeakSet()
+        self._is_stopped = False
+        self._observing = ExitStack()
+        self._observing.enter_context(
+            supervisor.observe(self._on_settle, on_admit=self._on_admit, on_late=self._on_late)
+        )
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._leave_if_done()
+
+    def _leave_if_done(self) -> None:
+        if self._is_stopped and not self._followed:
+            self._observing.close()
+
+    def _on_admit(self, event: CallAdmitted) -> None:
+        if self._is_stopped:
+            self._leave_if_done()
+            return
+        parent = current = trace.get_current_span()
+        execution_id, displaced = _displaced.get((None, current))
+        is_first = execution_id != event.execution_id
+        if not is_first:
+            parent = displaced
+        outer = self._call.get(None)
+        if outer is not None and outer.current is parent:
+            parent = outer.span
+
+        known_tool = event.tool if event.tool in self._registry else None
+        start_time = time.time_ns()
+        span = self._tracer.start_span(
+            _span_name(_OPERATION, known_tool),
+            trace.set_span_in_context(parent),
+            attributes={"gen_ai.operation.name": _OPERATION, **_identity(event)},
+            start_time=start_time,
+        )
+        # A no-op tracer gives back its parent's ids, and must not hide another tracer's span.
+        if is_first and span.get_span_context() != parent.get_span_context():
+            _displaced.set((event.execution_id, current))
+            # Never detached: these variables are the call's own, and end with it.
+            context.attach(trace.set_span_in_context(span))
+            current = span
+        call = _TracedCall(event.execution_id, known_tool, parent, span, current, start_time)
+        self._call.set(call)
+        self._followed.add(call)
+        self._active.add(1, call.labels)
+
+    def _find(self, outcome: Outcome) -> _TracedCall | None:
+        # A call that was admitted outside the block may have inherited its outer call's.
+        call = self._call.get(None)
+        return call if call is not None and call.execution_id == outcome.execution_id else None
+
+    def _on_settle(self, outcome: Outcome) -> None:
+        if (call := self._find(outcome)) is None:
+            return
+        was_started = outcome.completion is not Completion.NOT_STARTED
+        if not (was_started and outcome.cancellation is Cancellation.REQUESTED):
+            self._release(call)
+        labels = call.labels | _verdict(outcome)
+        exemplar = trace.set_span_in_context(call.span)
+        self._active.add(-1, call.labels, exemplar)
+        self._settled.add(1, labels | {"agentlab.completion": outcome.completion.value}, exemplar)
+        self._duration.record(outcome.duration, labels, exemplar)
+        self._describe(call.span, outcome)
+        call.span.end(call.start_time + round(outcome.duration * 1e9))
+
+    def _on_late(self, outcome: Outcome) -> None:
+        call = self._find(outcome)
+        if call is None or (self._is_stopped and call not in self._followed):
+            return
+        self._release(call)
+        self._late.add(1, call.labels | _verdict(outcome), trace.set_span_in_context(call.span))
+        # It has no gen_ai.operation.name, or a dashboard would count a second execution.
+        span = self._tracer.start_span(
+            _span_name("late_settlement", call.known_tool),
+            trace.set_span_in_context(call.parent),
+            attributes={**_identity(outcome), "agentlab.duration": outcome.duration},
+            links=[trace.Link(call.span.get_span_context())],
+        )
+        self._describe(span, outcome)
+        span.end()
+
+    def _release(self, call: _TracedCall) -> None:
+        self._followed.discard(call)
+        self._leave_if_done()
+
+    def _describe(self, span: trace.Span, outcome: Outcome) -> None:
+        if not span.is_recording():
+            return
+        verdict = _verdict(outcome)
+        span.set_attributes(verdict)
+        span.set_attribute("agentlab.used_fallback", outcome.used_fallback)
+        for prefix, evidence in (("agentlab", outcome), ("agentlab.remote", outcome.remote)):
+            if evidence is not None:
+                span.set_attribute(f"{prefix}.status", evidence.status.value)
+                span.set_attribute(f"{prefix}.completion", evidence.completion.value)
+                span.set_attribute(f"{prefix}.cancellation", evidence.cancellation.value)
+        if outcome.error is not None and "error.type" in verdict:
+            message = _exportable(outcome.error.message) if self._error_messages else None
+            span.set_status(trace.StatusCode.ERROR, message)
+
+
+def _span_name(operation: str, known_tool: str | None) -> str:
+    return operation if known_tool is None else f"{operation} {known_tool}"
+
+
+def _identity(call: CallAdmitted | Outcome) -> dict[str, str]:
+    attributes = {
+        "gen_ai.tool.name": call.tool,
+        "gen_ai.tool.type": "function",
+        "gen_ai.tool.call.id": call.call_id,
+        "agentlab.execution_id": call.execution_id,
+        "agentlab.account": call.account,
+        "agentlab.run_id": call.run_id,
+    }
+    return {key: _exportable(text) for key, text in attributes.items() if text is not None}
+
+
+def _verdict(outcome: Outcome) -> dict[str, str]:
+    verdict = {"agentlab.status": outcome.status.value}
+    # A cancel is the caller's own wish, and should not raise an error rate.
+    if outcome.error is not None and outcome.status is not Status.CANCELLED:
+        verdict["error.type"] = outcome.error.code.value
+    return verdict
+
+
+def _exportable(text: str) -> str:
+    """A model chooses some of this text, and a lone surrogate cannot be encoded for export."""
+    return text[:_MAX_TEXT].encode(errors="replace").decode()
