@@ -1,0 +1,1 @@
+"""The benchmark suite. Run it with `python -m benchmarks`; docs/benchmarks.md has the method."""

@@ -1,0 +1,119 @@
+"""The project's performance targets, judged from a run's samples."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass
+
+from benchmarks.latency.workloads import UNCOOPERATIVE
+from benchmarks.quantiles import SAMPLES_FOR_P99, median_interval, paired_ratios, summarize
+from benchmarks.report.table import NOT_AVAILABLE, Table, format_ratio, format_seconds
+from benchmarks.results import (
+    AGENTLAB,
+    BARE_TRIO,
+    LANGGRAPH,
+    OPENAI_AGENTS,
+    PYDANTIC_AI,
+    Case,
+    Metric,
+    Results,
+)
+from benchmarks.sections import core
+from benchmarks.sections.imports import IMPORT
+
+MET, MISSED, NOT_MEASURED, TOO_FEW = "met", "missed", "not measured", "too few samples"
+RELEASE_MARGIN = 0.005
+PAIRS_FOR_A_VERDICT = 2
+LARGE_TURN = Case("turn", size=1_000)
+
+
+@dataclass(frozen=True)
+class Target:
+    measure: str
+    goal: str
+    verdict: str = NOT_MEASURED
+    measured: str = NOT_AVAILABLE
+    interval: str = NOT_AVAILABLE
+    samples: str = NOT_AVAILABLE
+
+
+def judge_targets(results: Results) -> list[Target]:
+    def ratios(
+        section: str, case: Case, metric: Metric, above: str = AGENTLAB, below: str = BARE_TRIO
+    ) -> list[float]:
+        first, second = (results.find(section, case, each, metric) for each in (above, below))
+        return paired_ratios(first.rounds, second.rounds) if first and second else []
+
+    thousand = ratios("core", core.THOUSAND_CALLS, "cost")
+    ten_thousand = ratios("core", core.TEN_THOUSAND_CALLS, "cost")
+    scaling = [large / small for large, small in zip(ten_thousand, thousand, strict=False)]
+    return [
+        _at_most("cost per call, 1,000 at once", 2.0, thousand),
+        _at_most("cost per call, one at a time", 2.5, ratios("core", core.SERIAL_CALLS, "cost")),
+        _at_most("cancel 1 cooperative call", 3.0, ratios("core", core.CANCEL_ONE, "released")),
+        _at_most("cancel 5,000", 1.5, ratios("core", core.CANCEL_MANY, "released")),
+        _at_most("cost per call at 10,000 against 1,000", 1.2, scaling, "bare's growth"),
+        *(_released_in_time(results, workload) for workload in UNCOOPERATIVE),
+        *(
+            _cheaper_than(peer, 4.0, ratios("agents", LARGE_TURN, "cost", peer, AGENTLAB))
+            for peer in (PYDANTIC_AI, LANGGRAPH, OPENAI_AGENTS)
+        ),
+        _at_most("import agentlab", 2.0, ratios("imports", IMPORT, "import"), "import trio"),
+    ]
+
+
+def targets_table(results: Results) -> Table:
+    rows = [
+        [each.measure, each.goal, each.measured, each.interval, each.samples, each.verdict]
+        for each in judge_targets(results)
+    ]
+    return Table("Targets", ["measure", "target", "measured", "95% interval", "n", "verdict"], rows)
+
+
+def _at_most(measure: str, limit: float, ratios: list[float], of: str = "bare") -> Target:
+    is_met = bool(ratios) and statistics.median(ratios) <= limit
+    return _from_ratios(measure, f"at most {limit}x {of}", ratios, is_met)
+
+
+def _cheaper_than(peer: str, factor: float, ratios: list[float]) -> Target:
+    is_met = bool(ratios) and statistics.median(ratios) >= factor
+    measure = f"1,000-call turn against {peer}"
+    return _from_ratios(measure, f"at least {factor}x cheaper", ratios, is_met)
+
+
+def _from_ratios(measure: str, goal: str, ratios: list[float], is_met: bool) -> Target:
+    if not ratios:
+        return Target(measure, goal)
+    interval = median_interval(ratios)
+    return Target(
+        measure,
+        goal,
+        verdict=TOO_FEW if len(ratios) < PAIRS_FOR_A_VERDICT else MET if is_met else MISSED,
+        measured=format_ratio(statistics.median(ratios)),
+        interval=" to ".join(map(format_ratio, interval)) if interval else NOT_AVAILABLE,
+        samples=f"{len(ratios)} pair{'s' * (len(ratios) != 1)}",
+    )
+
+
+def _released_in_time(results: Results, workload: str) -> Target:
+    """Pools the triggers: the target holds for any of them."""
+    measure = f"caller released from a {workload}"
+    goal = f"p99 within grace + {RELEASE_MARGIN * 1000:g} ms"
+    overshoots = [
+        sample - results.grace
+        for series in results.of("workloads") + results.of("triggers")
+        if (series.runtime, series.metric) == (AGENTLAB, "released")
+        and series.case == Case(workload, series.case.trigger)
+        for sample in series.samples
+    ]
+    if not overshoots:
+        return Target(measure, goal)
+    summary = summarize(overshoots)
+    if summary.p99 is None:
+        measured = f"max: grace + {format_seconds(summary.worst)}"
+        return Target(
+            measure, goal, TOO_FEW, measured, samples=f"{summary.count} of {SAMPLES_FOR_P99}"
+        )
+    verdict = MET if summary.p99 <= RELEASE_MARGIN else MISSED
+    measured = f"grace + {format_seconds(summary.p99)}"
+    return Target(measure, goal, verdict, measured, samples=f"{summary.count} trials")

@@ -1,0 +1,1 @@
+"""Each section lists its experiments for a plan."""
