@@ -127,7 +127,7 @@ class _Explainer:
         steps = tuple(error.instance_path)
         candidates = list(_candidates(self._arguments, steps))
         if len(candidates) > 1:
-            candidates = [each for each in candidates if each[1] == error.instance] or candidates
+            candidates = [each for each in candidates if each[1] is error.instance] or candidates
         return candidates[0][0] if candidates else steps
 
 

@@ -1,0 +1,55 @@
+import pytest
+import trio
+
+from agentlab import EventKernel, ToolRegistry
+from agentlab.testing import open_checked_supervisor
+from tests.core.common import raw_tool
+
+ROUTES = [
+    "kernel-async",
+    "kernel-thread",
+    "kernel-sync",
+    "registry-async",
+    "registry-thread",
+    "registry-sync",
+    "supervisor-async",
+    "supervisor-thread",
+]
+
+
+def as_async(function):
+    async def twin(*arguments):
+        await trio.lowlevel.checkpoint()
+        return function(*arguments)
+
+    return twin
+
+
+@pytest.fixture(params=ROUTES)
+def dispatch(request):
+    """Runs one call by each route in turn. On an async route the hooks are async too."""
+    driver, mode = request.param.split("-")
+
+    def run(execute, arguments, schema=None, *, account="default", context=None, **hooks):
+        if mode == "async":
+            execute = as_async(execute)
+            hooks = {name: as_async(hook) for name, hook in hooks.items()}
+        tool = raw_tool(execute, schema)
+        options = {"account": account, "context": context}
+
+        async def supervised():
+            async with open_checked_supervisor([tool], **hooks) as supervisor:
+                return await supervisor.execute_with_outcome(tool.name, arguments, **options)
+
+        if driver == "supervisor":
+            return trio.run(supervised)
+        runner, target = (
+            (EventKernel(**hooks), tool)
+            if driver == "kernel"
+            else (ToolRegistry([tool], **hooks), tool.name)
+        )
+        if mode == "sync":
+            return runner.dispatch_sync(target, arguments, **options)
+        return trio.run(lambda: runner.dispatch(target, arguments, **options))
+
+    return run

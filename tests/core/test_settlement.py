@@ -1,0 +1,41 @@
+import ast
+import inspect
+
+from agentlab.supervisor import settlement
+from agentlab.supervisor.settlement import UNSETTLED, Message, Phase, step
+
+
+def every_history():
+    """Each reachable (phase, settlements, lates, releases), for any messages in any order."""
+    seen, pending = set(), [(Phase.WAITING, 0, 0, 0)]
+    while pending:
+        state = pending.pop()
+        if state in seen or max(state[1:]) > 2:
+            continue
+        seen.add(state)
+        for message in Message:
+            phase, effects = step(state[0], message)
+            added = [sum(e.name.startswith(k) for e in effects) for k in ("SETTLE", "LATE", "RELE")]
+            pending.append((phase, *(a + b for a, b in zip(state[1:], added, strict=True))))
+    return seen
+
+
+def test_no_order_of_messages_settles_reports_or_releases_twice():
+    histories = every_history()
+    assert {phase for phase, *_ in histories} == set(Phase)
+    for phase, settlements, lates, releases in histories:
+        assert settlements == (phase not in UNSETTLED)
+        assert lates == (phase in (Phase.REPORTED, Phase.ABANDONED))
+        assert releases == (phase in (Phase.FINISHED, Phase.REPORTED))
+
+
+def test_a_stop_and_its_grace_settle_a_call_from_any_phase():
+    for phase in UNSETTLED:
+        stopped, _ = step(phase, Message.STOP)
+        assert step(stopped, Message.GRACE_OVER)[0] not in UNSETTLED
+
+
+def test_the_state_machine_imports_nothing_that_does_io():
+    tree = ast.parse(inspect.getsource(settlement))
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert {getattr(node, "module", "import") for node in imports} == {"__future__", "enum"}
