@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from agentlab.testing.checked import open_checked_supervisor
     from agentlab.testing.clock import VirtualClock
     from agentlab.testing.fake_anthropic import FakeAnthropic
-    from agentlab.testing.fault_server import FaultServer
+    from agentlab.testing.fault_server import FaultServer, ReceivedRequest, Reply
     from agentlab.testing.gate import Gate
     from agentlab.testing.misbehaving import MisbehavingTool
     from agentlab.testing.orderings import explore
@@ -26,7 +26,9 @@ __all__ = [
     "FaultServer",
     "Gate",
     "MisbehavingTool",
+    "ReceivedRequest",
     "Recorder",
+    "Reply",
     "ScenarioFailure",
     "Summary",
     "Trial",
@@ -42,7 +44,9 @@ _MODULE_OF = {
     "FaultServer": "fault_server",
     "Gate": "gate",
     "MisbehavingTool": "misbehaving",
+    "ReceivedRequest": "fault_script",
     "Recorder": "recorder",
+    "Reply": "fault_script",
     "ScenarioFailure": "results",
     "Summary": "results",
     "Trial": "trial",

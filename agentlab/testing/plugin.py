@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -55,8 +56,14 @@ async def fake_anthropic(_agentlab_trio_test: None) -> AsyncIterator[FakeAnthrop
 
 
 @pytest.fixture
-def virtual_clock() -> VirtualClock:
+def virtual_clock(request: pytest.FixtureRequest) -> VirtualClock:
     """Run this Trio test on a `VirtualClock`, which holds still while a thread is working."""
+    if "virtual_clock" not in inspect.signature(request.function).parameters:
+        pytest.fail(
+            "pytest-trio would run this test on the real clock: "
+            "make virtual_clock a parameter of the test function itself",
+            pytrace=False,
+        )
     return testing.VirtualClock()
 
 

@@ -27,6 +27,11 @@ async def test_leaky(supervisor, misbehaving_tool):
 
 def test_sync(recorder):
     pass
+
+@pytest.mark.trio
+@pytest.mark.usefixtures("virtual_clock")
+async def test_unnamed_clock():
+    pass
 """
 
 
@@ -52,7 +57,8 @@ def test_the_fixtures_work_without_trio_mode(run_user_tests):
     assert "FAILED test_user.py::test_leaky" in output
     assert "unsettled calls: 1 running" in output
     assert "test_sync - Failed: agentlab's async fixtures need a Trio test" in output
-    assert "1 failed, 2 passed, 1 error" in output
+    assert "test_unnamed_clock - Failed: pytest-trio would run this test on the real" in output
+    assert "1 failed, 2 passed, 2 errors" in output
 
 
 def test_without_pytest_trio_only_tests_that_use_the_fixtures_fail(run_user_tests):
