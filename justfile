@@ -1,0 +1,16 @@
+# Each recipe needs uv on the PATH.
+
+test *arguments:
+    uv run pytest {{ arguments }}
+
+lint:
+    uv run ruff check .
+    uv run ruff format --check .
+    uv run mypy
+    uv run lint-imports
+
+demo:
+    uv run agentlab demo
+
+bench *arguments:
+    uv run --group bench --group peers python -m benchmarks {{ arguments }}
