@@ -43,13 +43,10 @@ class Dispatch(Pipeline):
                     "run it with open_supervisor"
                 )
             self.spec = spec
-        self.name = name
-        self.execution_id = execution_id
-        self.account = account
+        super().__init__(name, execution_id, account, None, None)
         self.context = context
         self.fallback = fallback
         self.permit = permit
-        self.started_at = time.time()
         self._is_known = spec is not None
         self._dispatch_other = dispatch_other
         self._may_await = True

@@ -24,16 +24,9 @@ class Ending(msgspec.Struct, frozen=True):
     has_result: bool = True
 
 
-_STATUS_OF = {
-    ErrorCode.DENIED: Status.DENIED,
-    ErrorCode.TIMEOUT: Status.TIMED_OUT,
-    ErrorCode.CANCELLED: Status.CANCELLED,
-}
-
-
 def without_result(code: ErrorCode, message: str, exception: BaseException | None = None) -> Ending:
     payload = {"error": {"code": str(code), "message": message}}
-    status = _STATUS_OF.get(code, Status.FAILED)
+    status = Status.DENIED if code is ErrorCode.DENIED else Status.FAILED
     return Ending(payload, status, ErrorInfo(code, message), exception, False)
 
 

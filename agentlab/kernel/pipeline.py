@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from time import time
 from typing import Any
 
 import trio
@@ -22,7 +23,7 @@ from agentlab.kernel.endings import (
     without_result,
 )
 from agentlab.kernel.requests import Fallback, FallbackRequest, Permit, PermitRequest
-from agentlab.kernel.validation import find_problems
+from agentlab.kernel.validation import Problems, find_problems
 from agentlab.outcomes import (
     Cancellation,
     Completion,
@@ -73,32 +74,39 @@ def _invalid(message: str, exception: BaseException | None = None) -> Ending:
 class Pipeline:
     """One call on its way. A step returns an `Ending` if the call goes no further.
 
-    The driver sets the attributes that have no default, and then takes the steps in order:
-    `screen`, `clear` if `needs_clearance`, `open_invocation`, and `run` or `run_sync`.
+    The driver sets `spec`, and then takes the steps in order: `screen`, `clear` if
+    `needs_clearance`, `open_invocation`, and `run` or `run_sync`.
     """
 
+    __slots__ = (
+        *("account", "call_id", "execution_id", "name", "run_id", "spec", "started_at"),
+        *("arguments", "context", "decoded", "fallback", "gaps", "permit", "used_fallback"),
+        *("failure", "handler_ended", "invocation", "remote", "remote_pending"),
+    )
+
     spec: ToolSpec
-    name: str
-    execution_id: str
-    account: str
-    started_at: float
     arguments: dict[str, Any]
     decoded: dict[str, Any]
 
-    # Most calls never change these, and a default on the class costs them nothing.
-    call_id: str | None = None
-    run_id: str | None = None
-    context: Any = None
-    fallback: Fallback | None = None
-    permit: Permit | None = None
-    missing: tuple[Path, ...] = ()
-    problems = ""
-    used_fallback = False
-    invocation: Invocation | None = None
-    handler_ended = False
-    failure: tuple[str, BaseException | None] | None = None
-    remote: RemoteOutcome | None = None
-    remote_pending = False
+    def __init__(
+        self, name: str, execution_id: str, account: str, call_id: str | None, run_id: str | None
+    ) -> None:
+        self.name = name
+        self.execution_id = execution_id
+        self.account = account
+        self.call_id = call_id
+        self.run_id = run_id
+        self.started_at = time()
+        self.context: Any = None
+        self.fallback: Fallback | None = None
+        self.permit: Permit | None = None
+        self.gaps: Problems | None = None
+        self.used_fallback = False
+        self.invocation: Invocation | None = None
+        self.handler_ended = False
+        self.failure: tuple[str, BaseException | None] | None = None
+        self.remote: RemoteOutcome | None = None
+        self.remote_pending = False
 
     def screen(self, arguments: Any) -> Ending | None:
         """Freeze and validate the arguments. Gaps that the fallback may fill are let through."""
@@ -110,46 +118,46 @@ class Pipeline:
             if spec.definition.validator.is_valid(arguments):
                 self.decoded = spec.signature.decode(arguments)
                 return None
-            self.problems, missing = find_problems(spec.definition, arguments)
+            problems = find_problems(spec.definition, arguments)
         except PayloadError as error:
             return _invalid(str(error), error)
         except Exception as error:
             _logger.exception("the arguments for tool %r could not be checked", self.name)
             return _invalid(f"$: could not be checked ({type(error).__name__})", error)
-        if not missing or self.fallback is None or self.used_fallback:
-            return _invalid(self.problems)
-        self.missing = missing
+        if not problems.missing or self.fallback is None or self.used_fallback:
+            return _invalid(problems.message)
+        self.gaps = problems
         return None
 
     @property
     def needs_clearance(self) -> bool:
-        return self.permit is not None or bool(self.missing)
+        return self.permit is not None or self.gaps is not None
 
     async def clear(self) -> Ending | None:
         """Fill in what is missing, then ask for permission."""
-        ending = await self._fill_in(self.fallback) if self.missing and self.fallback else None
+        ending = None if self.gaps is None else await self._fill_in(self.gaps)
         if ending is None and self.permit is not None and not self.is_stopping():
             ending = await self._ask(self.permit)
         return ending
 
-    async def _fill_in(self, fallback: Fallback) -> Ending | None:
+    async def _fill_in(self, gaps: Problems) -> Ending | None:
         self.used_fallback = True
         request = FallbackRequest(
             definition=self.spec.definition.copy(),
             arguments=snapshot(self.arguments),
-            missing=self.missing,
+            missing=gaps.missing,
             account=self.account,
             context=self.context,
         )
         try:
-            answer = await self.consult(fallback, request)
+            answer = await self.consult(self.fallback, request)
             if not isinstance(answer, dict):
                 raise TypeError(f"a fallback must return a dict, not {type(answer).__name__}")
-            for path in self.missing:
+            for path in gaps.missing:
                 _copy_path(answer, self.arguments, path)
         except Exception as error:
             _logger.exception("the fallback for tool %r raised", self.name)
-            return _invalid(self.problems, error)
+            return _invalid(gaps.message, error)
         return self.screen(self.arguments)
 
     async def _ask(self, permit: Permit) -> Ending | None:

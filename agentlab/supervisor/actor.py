@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from threading import get_ident
@@ -10,12 +9,13 @@ from typing import TYPE_CHECKING, Any, final
 
 import trio
 
-from agentlab.kernel.endings import Ending, exit_signal_in, is_acknowledgement, without_result
+from agentlab.kernel.endings import Ending, exit_signal_in, is_acknowledgement
 from agentlab.kernel.pipeline import Pipeline
-from agentlab.outcomes import ErrorCode, Report, Status
+from agentlab.outcomes import Report, Status
 from agentlab.signal import Signal
 from agentlab.supervisor.settlement import Message, Phase
 from agentlab.supervisor.threads import ToolThread
+from agentlab.supervisor.verdicts import Moment, circuit_open, stopped
 from agentlab.tools.invocation import Invocation
 
 if TYPE_CHECKING:
@@ -31,51 +31,65 @@ MAX_PENDING_PROGRESS = 16
 
 # Looking up an enum's member costs as much as a function call.
 _ENTER, _END, _HONOUR, _STOP = Message.ENTER, Message.END, Message.HONOUR, Message.STOP
-_CANCELLED = Status.CANCELLED
-
-
-def circuit_open() -> Ending:
-    message = "the tool has failed repeatedly, so this call did not run; try again later"
-    return without_result(ErrorCode.CIRCUIT_OPEN, message)
-
-
-def overloaded(why: str = "too many calls are waiting") -> Ending:
-    return without_result(ErrorCode.OVERLOADED, f"{why}, so this call did not run")
+_CANCELLED, _WAITING = Status.CANCELLED, Phase.WAITING
 
 
 @final
 class Actor(Pipeline):
     """The actor only reports. `phase` and `settlement` are the supervisor task's to write."""
 
-    runtime: Runtime
-    counters: Counters
-    admitted_at: float
+    __slots__ = (
+        *("admission", "admitted_at", "connectors", "counters", "runtime", "variables"),
+        *("deadline", "depth", "has_breaker", "is_in_thread", "kill", "scope", "ticket"),
+        *("caller_signal", "is_interrupted", "remove_hook", "stop_reason", "stop_status"),
+        *("ending", "has_ended", "has_result", "phase", "settlement"),
+        *("callbacks", "finished", "is_progress_posted", "pending_progress", "settled"),
+    )
 
-    phase = Phase.WAITING
-    scope: trio.CancelScope | None = None
-    deadline: Deadline | None = None
-    ticket: Ticket | None = None
-    depth = 0
-    variables: Context | None = None
-    caller_signal: Signal | None = None
-    remove_hook: Callable[[], object] | None = None
-    # Set for a handler that takes an Invocation.
+    counters: Counters
+    # Set only for a handler that takes an Invocation.
     admission: Admission
     connectors: Mapping[str, Bindable]
-    has_breaker = False
-    is_in_thread = False
-    kill: Callable[[], None] | None = None
-    stop_status: Status | None = None
-    stop_reason: object = None
-    has_ended = False
-    ending: Ending | None = None
-    settlement: Report | None = None
-    has_result = False
-    settled: trio.Event | None = None
-    finished: trio.Event | None = None
-    callbacks: tuple[Callable[[Report], object], ...] = ()
-    pending_progress: deque[Any] | None = None
-    is_progress_posted = False
+    pending_progress: list[Any]
+    is_progress_posted: bool
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        name: str,
+        execution_id: str,
+        account: str,
+        call_id: str | None,
+        run_id: str | None,
+    ) -> None:
+        Pipeline.__init__(self, name, execution_id, account, call_id, run_id)
+        self.runtime = runtime
+        self.admitted_at = runtime.now()
+        self.variables: Context | None = None
+
+        self.scope: trio.CancelScope | None = None
+        self.deadline: Deadline | None = None
+        self.ticket: Ticket | None = None
+        self.depth = 0
+        self.has_breaker = False
+        self.is_in_thread = False
+        self.kill: Callable[[], None] | None = None
+
+        self.caller_signal: Signal | None = None
+        self.remove_hook: Callable[[], object] | None = None
+        self.stop_status: Status | None = None
+        self.stop_reason: object = None
+        self.is_interrupted = False
+
+        self.has_ended = False
+        self.ending: Ending | None = None
+        self.phase = _WAITING
+        self.settlement: Report | None = None
+        self.has_result = False
+
+        self.settled: trio.Event | None = None
+        self.finished: trio.Event | None = None
+        self.callbacks: tuple[Callable[[Report], object], ...] = ()
 
     @trio.lowlevel.enable_ki_protection
     async def act(self) -> None:
@@ -166,6 +180,7 @@ class Actor(Pipeline):
         return True
 
     def interrupt(self) -> None:
+        self.is_interrupted = True
         if self.scope is not None:
             self.scope.cancel()
         if self.invocation is not None and not self.has_ended:
@@ -178,16 +193,13 @@ class Actor(Pipeline):
         else:
             self.runtime.call_from_thread(self.stop, _CANCELLED, reason)
 
-    def follow(self, signal: Signal) -> Callable[[], object]:
-        return signal.on_cancel(lambda: self.cancel(signal.reason))
+    def cancel_by_signal(self) -> None:
+        assert self.caller_signal is not None
+        self.cancel(self.caller_signal.reason)
 
-    def stopped(self, detail: str = "before it started") -> Ending:
-        if self.stop_status is Status.TIMED_OUT:
-            return without_result(ErrorCode.TIMEOUT, f"the call timed out {detail}")
-        return without_result(ErrorCode.CANCELLED, f"the call was cancelled {detail}")
-
-    def killed(self) -> Ending:
-        return self.stopped("and its process was killed; it may have had effects")
+    def stopped(self, moment: Moment = Moment.BEFORE_START) -> Ending:
+        assert self.stop_status is not None
+        return stopped(self.stop_status, moment)
 
     async def wait_settled(self) -> Report:
         if self.settlement is None:
@@ -216,23 +228,20 @@ class Actor(Pipeline):
         return self.settlement
 
     def open_invocation(self) -> Invocation:
-        self.pending_progress = deque(maxlen=MAX_PENDING_PROGRESS)
+        self.pending_progress, self.is_progress_posted = [], False
         invocation = super().open_invocation()
         if self.stop_status is not None:
             invocation.signal.cancel(self.stop_reason)
         # A tool that sets its own signal cancels its own call.
-        self._unfollow_own_signal = self.follow(invocation.signal)
+        invocation.signal.on_cancel(self.cancel)
         return invocation
-
-    def close_invocation(self) -> None:
-        self._unfollow_own_signal()
-        self.invocation = None
 
     @trio.lowlevel.enable_ki_protection
     def note_progress(self, data: Any) -> None:
-        if self.handler_ended or self.pending_progress is None:
+        if self.handler_ended:
             return
         self.pending_progress.append(data)
+        del self.pending_progress[:-MAX_PENDING_PROGRESS]
         if not self.is_progress_posted:
             self.is_progress_posted = True
             self.runtime.post_from_any_thread(self, Message.PROGRESS)

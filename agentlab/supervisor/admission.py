@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Container
 from contextvars import copy_context
 from functools import partial
@@ -18,13 +17,14 @@ from agentlab.kernel.registry import ToolRegistry
 from agentlab.kernel.requests import Fallback, check_hook
 from agentlab.outcomes import CallAdmitted, Status
 from agentlab.signal import Signal
-from agentlab.supervisor.actor import Actor, circuit_open, overloaded
+from agentlab.supervisor.actor import Actor
 from agentlab.supervisor.connector_registry import ConnectorRegistry
 from agentlab.supervisor.counters import Counters
 from agentlab.supervisor.listeners import check_id
 from agentlab.supervisor.runtime import Runtime
 from agentlab.supervisor.settlement import Phase
 from agentlab.supervisor.stalls import StallWatch, watched_tool
+from agentlab.supervisor.verdicts import circuit_open, overloaded
 from agentlab.tools.options import check_seconds
 
 # Inner calls may borrow their outer call's slots, so only this bounds a runaway recursion.
@@ -75,18 +75,13 @@ class Admission:
         if type(name) is not str or type(account) is not str or not account:
             check_tool_name(name)
             check_account(account)
-        actor = Actor()
-        actor.runtime = runtime
-        actor.name = name
-        actor.account = account
         if call_id is not None or run_id is not None:
             check_id("call_id", call_id)
             check_id("run_id", run_id)
-            actor.call_id, actor.run_id = call_id, run_id
-        if fallback is not None or self._fallback is not None or context is not None:
+        if fallback is None:
+            fallback = self._fallback
+        else:
             check_hook("fallback", fallback)
-            actor.fallback = self._fallback if fallback is None else fallback
-            actor.context = context
         if signal is not None and not isinstance(signal, Signal):
             raise TypeError(f"signal must be an agentlab.Signal, not {type(signal).__name__}")
         if timeout is None:
@@ -96,10 +91,9 @@ class Admission:
             timeout = timeout if self._timeout is None else min(timeout, self._timeout)
         if isinstance(allowed, str):
             raise TypeError("allowed must be a collection of tool names, not one str")
-        actor.execution_id = next(self._ids)
-        actor.started_at = time.time()
-        actor.admitted_at = now = runtime.now()
 
+        actor = Actor(runtime, name, next(self._ids), account, call_id, run_id)
+        actor.fallback, actor.permit, actor.context = fallback, self._permit, context
         found = self._registry.get(name) if allowed is None or name in allowed else None
         if found is None:
             refusal: Ending | None = unknown_tool(name)
@@ -123,7 +117,7 @@ class Admission:
             actor.stop(Status.CANCELLED, None)
         if signal is not None:
             actor.caller_signal = signal
-            actor.remove_hook = actor.follow(signal)
+            actor.remove_hook = signal.on_cancel(actor.cancel_by_signal)
         if refusal is None and actor.stop_status is None:
             refusal = self._reserve(actor, outer)
         if refusal is not None or actor.stop_status is not None:
@@ -131,7 +125,7 @@ class Admission:
             return actor
 
         if timeout is not None and timeout != inf:
-            runtime.set_deadline(actor, now + timeout)
+            runtime.set_deadline(actor, actor.admitted_at + timeout)
         if actor.spec.signature.wants_invocation:
             actor.admission = self
             actor.connectors = self._connectors._resolve(account)
@@ -158,9 +152,7 @@ class Admission:
     def _reserve(self, actor: Actor, outer: Actor | None) -> Ending | None:
         """Take a place now, since Trio may run the actors of one tick in either order."""
         runtime, spec = self._runtime, actor.spec
-        if self._permit is not None:
-            actor.permit = self._permit
-        must_clear = self._permit is not None or bool(actor.missing)
+        must_clear = actor.needs_clearance
         if spec.breaker is not None:
             actor.has_breaker = True
             # A call that may wait for a person should not be the probe meanwhile.

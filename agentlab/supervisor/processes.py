@@ -21,6 +21,7 @@ from agentlab.kernel.endings import Ending, public_text, without_result
 from agentlab.outcomes import ErrorCode
 from agentlab.supervisor import worker
 from agentlab.supervisor.actor import MAX_PENDING_PROGRESS
+from agentlab.supervisor.verdicts import Moment
 from agentlab.tools.portable import Reference, refer_to
 from agentlab.tools.signature import TypedSignature
 
@@ -97,7 +98,7 @@ class Workers:
         if isinstance(reply, worker.Reply):
             return _ending_of(reply, actor)
         if reply is None:
-            return actor.killed()
+            return actor.stopped(Moment.KILLED)
         actor.log_error("lost its worker process", reply)
         return actor.failed(_describe_death(reply), reply)
 

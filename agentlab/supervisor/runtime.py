@@ -22,13 +22,14 @@ from agentlab.outcomes import (
     Report,
     Status,
 )
-from agentlab.supervisor.actor import Actor
+from agentlab.supervisor.actor import MAX_PENDING_PROGRESS, Actor
 from agentlab.supervisor.breakers import Breakers
 from agentlab.supervisor.counters import Counters
 from agentlab.supervisor.listeners import Observer, Topic
 from agentlab.supervisor.settlement import Effect, Message, Phase, step
 from agentlab.supervisor.slots import Limits, Slots
 from agentlab.supervisor.timers import Timers
+from agentlab.supervisor.verdicts import Moment
 
 if TYPE_CHECKING:
     from agentlab.supervisor.processes import Workers
@@ -37,9 +38,9 @@ _logger = logging.getLogger("agentlab")
 
 Envelope = tuple[Actor, Message]
 
-_SETTLED, _NONE = Completion.SETTLED, Cancellation.NONE
-_WHILE_RUNNING = "while it ran; it may have had effects"
-_STILL_RUNNING = "while it ran; it may still be running, and may have had effects"
+# Looking up an enum's member costs as much as a function call.
+_SETTLED, _NONE, _ACKNOWLEDGED = Completion.SETTLED, Cancellation.NONE, Cancellation.ACKNOWLEDGED
+_WHILE_RUNNING, _STILL_RUNNING = Moment.WHILE_RUNNING, Moment.STILL_RUNNING
 
 
 class Runtime:
@@ -261,15 +262,16 @@ class Runtime:
 
     def _publish_progress(self, actor: Actor) -> None:
         pending = actor.pending_progress
-        assert pending is not None
         actor.is_progress_posted = False
         # Counted first, since the tool's thread may keep adding.
-        for _ in range(len(pending)):
-            self._publish(actor, CallProgress, pending.popleft())
+        for _ in range(min(len(pending), MAX_PENDING_PROGRESS)):
+            self._publish(actor, CallProgress, pending.pop(0))
 
     def _interrupt(self, actor: Actor) -> None:
-        actor.interrupt()
-        self._timers.request_grace(actor)
+        if not actor.is_interrupted:
+            actor.interrupt()
+        if not actor.has_ended:
+            self._timers.request_grace(actor)
 
     def _kill(self, actor: Actor) -> None:
         if actor.kill is not None:
@@ -279,8 +281,7 @@ class Runtime:
     def _release(self, actor: Actor) -> None:
         if actor.ticket is not None:
             self.slots.release(actor.ticket)
-        if actor.invocation is not None:
-            actor.close_invocation()
+        actor.invocation = None  # It refers back to the actor.
         if actor.finished is not None:
             actor.finished.set()
         if actor.stop_status is not None:
@@ -298,11 +299,12 @@ class Runtime:
         self._settle(actor, actor.ending, _SETTLED, _NONE)
 
     def _settle_acknowledged(self, actor: Actor) -> None:
-        detail = _STILL_RUNNING if actor.remote_pending else _WHILE_RUNNING
-        self._settle(actor, actor.stopped(detail), _SETTLED, Cancellation.ACKNOWLEDGED)
+        moment = _STILL_RUNNING if actor.remote_pending else _WHILE_RUNNING
+        self._settle(actor, actor.stopped(moment), _SETTLED, _ACKNOWLEDGED)
 
     def _settle_overruled(self, actor: Actor) -> None:
-        self._settle(actor, actor.stopped(_WHILE_RUNNING), _SETTLED, Cancellation.REQUESTED)
+        moment = _STILL_RUNNING if actor.remote_pending else _WHILE_RUNNING
+        self._settle(actor, actor.stopped(moment), _SETTLED, Cancellation.REQUESTED)
 
     def _settle_unknown(self, actor: Actor) -> None:
         ending = actor.stopped(_STILL_RUNNING)

@@ -78,12 +78,8 @@ _rebuild_once = functools.lru_cache(maxsize=256)(_rebuild)
 
 class _WorkerCall(Pipeline):
     def __init__(self, order: Order) -> None:
+        super().__init__(order.name, order.execution_id, order.account, order.call_id, order.run_id)
         self._order = order
-        self.name = order.name
-        self.execution_id = order.execution_id
-        self.account = order.account
-        self.call_id = order.call_id
-        self.run_id = order.run_id
         self._send_lock = threading.Lock()
         self._log_as: str | None = None
         self._is_over = False
