@@ -1,0 +1,42 @@
+"""A scenario's verdicts, and their rows in the table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    measured: str
+    required: str
+    passed: bool
+    # A verdict that depends on the machine's speed or load, so no test may assert it.
+    is_timed: bool = False
+
+
+def equal(name: str, measured: object, required: object) -> Check:
+    return Check(name, _shown(measured), _shown(required), measured == required)
+
+
+def at_most(name: str, measured: float, bound: float, unit: str = "") -> Check:
+    return Check(name, _shown(measured, unit), f"<= {_shown(bound, unit)}", measured <= bound)
+
+
+def at_least(name: str, measured: float, bound: float, unit: str = "") -> Check:
+    return Check(name, _shown(measured, unit), f">= {_shown(bound, unit)}", measured >= bound)
+
+
+def within(name: str, seconds: float, bound: float, *, beside: str = "") -> Check:
+    measured = f"{_shown(seconds * 1000, 'ms')} {beside}".strip()
+    return Check(name, measured, f"<= {bound * 1000:g} ms", seconds <= bound, is_timed=True)
+
+
+def row(name: str, measured: str, required: str, verdict: str) -> str:
+    return f"{name:<57} {measured:>22} {required:>20}  {verdict}".rstrip()
+
+
+def _shown(value: object, unit: str = "") -> str:
+    if isinstance(value, int | float):
+        value = f"{value:,}" if isinstance(value, int) else f"{value:,.1f}"
+    return f"{value} {unit}".strip()

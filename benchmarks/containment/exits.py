@@ -1,0 +1,103 @@
+"""Ends a real Python process by Ctrl-C or by a tool's SystemExit, and looks at what is left."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from benchmarks.containment.checks import Check, equal
+from benchmarks.containment.procfs import alive_in_session, wait_until_dead
+from benchmarks.containment.worker_tools import EXIT_CODE
+
+PATIENCE = 90.0
+
+# The label, and the tool that the host runs once it has a call in every state.
+INTERRUPTS = {"Ctrl-C while idle": "nothing", "Ctrl-C inside a tool": "hog_the_loop"}
+EXITS = {
+    f"SystemExit in a {place}": f"leave_from_{place}" for place in ("task", "thread", "process")
+}
+
+
+def run() -> list[Check]:
+    """Ctrl-C or a tool's SystemExit releases every waiter, and leaves no process behind."""
+    return trio.run(_end_all)
+
+
+async def _end_all() -> list[Check]:
+    checks: dict[str, list[Check]] = {label: [] for label in INTERRUPTS | EXITS}
+    async with trio.open_nursery() as nursery:
+        for label, trigger in (INTERRUPTS | EXITS).items():
+            nursery.start_soon(_end_one, label, trigger, checks[label])
+    return [check for each in checks.values() for check in each]
+
+
+async def _end_one(label: str, trigger: str, checks: list[Check]) -> None:
+    with tempfile.TemporaryFile("w+") as errors:
+        # Its own session, which every process that it starts inherits, even as an orphan.
+        host = await trio.lowlevel.open_process(
+            [sys.executable, "-m", "benchmarks.containment.exit_host", trigger],
+            cwd=Path(__file__).parents[2],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            start_new_session=True,
+        )
+        try:
+            said = await _follow(host)
+            status, left = host.poll(), len(alive_in_session(host.pid))
+        finally:
+            await _kill_session(host)
+        expected = ("KeyboardInterrupt", -signal.SIGINT)
+        if label in EXITS:
+            expected = ("SystemExit", EXIT_CODE)
+        checks += [
+            equal(
+                f"{label}: ends as", f"{said.get('raised')} {status}", "{} {:d}".format(*expected)
+            ),
+            equal(f"{label}: waiters not released", said.get("stranded"), 0),
+            equal(f"{label}: alive after block, after exit", (said.get("survivors"), left), (0, 0)),
+        ]
+        if not all(check.passed for check in checks):
+            errors.seek(0)
+            print(f"{label}, on the host's stderr:\n{errors.read()}", file=sys.stderr)
+
+
+async def _follow(host: trio.Process) -> dict[str, Any]:
+    """Press Ctrl-C if the host says that it is ready, and give what it has said by its end."""
+    assert host.stdout is not None
+    said: dict[str, Any] = {}
+    unread = b""
+    with trio.move_on_after(PATIENCE):
+        async for chunk in host.stdout:
+            *lines, unread = (unread + chunk).split(b"\n")
+            for line in lines:
+                said |= json.loads(line)
+            if said.pop("ready", False):
+                # As a terminal does, to the whole foreground group.
+                os.killpg(host.pid, signal.SIGINT)
+            if "raised" in said:
+                break
+        await host.wait()
+    # multiprocessing's resource tracker leaves only once it has seen its parent go.
+    with trio.move_on_after(10):
+        await wait_until_dead(*alive_in_session(host.pid))
+    return said
+
+
+async def _kill_session(host: trio.Process) -> None:
+    assert host.stdout is not None
+    for pid in alive_in_session(host.pid):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    with trio.CancelScope(shield=True):
+        await host.wait()
+        await host.stdout.aclose()

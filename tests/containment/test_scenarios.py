@@ -1,0 +1,86 @@
+"""Short runs of the containment benchmarks. Their timed checks are left to the benchmarks."""
+
+import sys
+
+import pytest
+
+from agentlab import Supervisor
+from agentlab.supervisor.runtime import Runtime
+from agentlab.supervisor.timers import Timers
+from benchmarks.containment import __main__ as command
+from benchmarks.containment import exits, fairness, neighbours, parked, runaway
+from benchmarks.containment.checks import at_most, within
+from benchmarks.containment.soak import scenario as soak
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scenarios read /proc")
+
+
+def failures(checks):
+    untimed = [check for check in checks if not check.is_timed]
+    assert untimed
+    return [f"{check.name}: {check.measured}" for check in untimed if not check.passed]
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_soak_loses_repeats_crosses_and_keeps_nothing(seed):
+    assert failures(soak.run(calls=4_000, accounts=400, seed=seed)) == []
+
+
+def test_a_newcomer_starts_at_the_next_free_slot_or_two():
+    assert failures(fairness.run(queued=200, newcomers=3)) == []
+
+
+def test_a_noisy_account_changes_none_of_anothers_outcomes():
+    assert failures(neighbours.run(rounds=2, hung=300, queued=200, flooders=1)) == []
+
+
+def test_a_runaway_process_dies_but_not_before_its_grace_ends():
+    assert failures(runaway.run(kills=2, rounds=1)) == []
+
+
+def test_parked_calls_fit_in_6_kb_each():
+    assert failures(parked.run(calls=300, traced=True)) == []
+
+
+def test_ctrl_c_and_system_exit_release_every_waiter_and_leave_no_process():
+    assert failures(exits.run()) == []
+
+
+def test_the_soak_finds_planted_bugs(monkeypatch):
+    def cancel_for_everyone(self, *, account, run_id):
+        for each in list(self._runtime.unsettled):
+            cancel(self, account=each, run_id=run_id)
+
+    def report_late_twice(self, actor, report):
+        for _ in range(2):
+            report_late(self, actor, report)
+
+    def keep_timer(self, actor):
+        actor.deadline = None
+
+    cancel, report_late = Supervisor.cancel, Runtime._report_late
+    monkeypatch.setattr(Supervisor, "cancel", cancel_for_everyone)
+    monkeypatch.setattr(Runtime, "_report_late", report_late_twice)
+    monkeypatch.setattr(Timers, "clear_deadline", keep_timer)
+    found = "\n".join(failures(soak.run(calls=500, accounts=50)))
+    for symptom in ("crossed to another account", "twice", "heap blocks left"):
+        assert symptom in found
+
+
+@pytest.mark.parametrize(
+    ("check", "status"),
+    [(at_most("size", 1, 1), 0), (at_most("size", 2, 1), 1), (within("t", 2, 1), 1)],
+)
+def test_the_command_fails_when_a_check_does(check, status, monkeypatch, capsys):
+    monkeypatch.setattr(command, "SCENARIOS", {"only": lambda: [check]})
+    assert command.main([]) == status
+    assert ("FAILED" in capsys.readouterr().out) == bool(status)
+
+
+def test_a_scenario_runs_alone_with_its_sizes_as_options(capsys):
+    assert command.main(["fairness", "--queued", "10", "--limit", "3", "--newcomers", "1"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "at once" in line]
+    assert [row[-3:] for row in rows] == [["3", "3", "ok"]] * 3
+    with pytest.raises(SystemExit):
+        command.main(["soak", "--calls", "0"])
+    assert "--calls: must be at least 1" in capsys.readouterr().err
