@@ -1,33 +1,94 @@
-"""The command line of `python -m benchmarks`."""
+"""What `python -m benchmarks` does: measure, save, print, plot and compare."""
 
 from __future__ import annotations
 
-import argparse
+from collections import Counter
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks.plan import FULL, QUICK
-from benchmarks.report.figures import cost_table, environment_table, latency_table
-from benchmarks.report.targets import targets_table
-from benchmarks.results import save
-from benchmarks.suite import SECTIONS, run_suite
+from benchmarks.options import parse_options
+from benchmarks.report import comparison
+from benchmarks.report.contents import report_tables
+from benchmarks.report.page import fill_tables
+from benchmarks.report.table import Table
+from benchmarks.report.targets import MISSED, NOT_MEASURED, judge_targets
+from benchmarks.results import Results, save
+from benchmarks.suite import run_suite
+
+_WIDTH_IN_A_FILE = 160
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("sections", nargs="*")
-    parser.add_argument("--quick", action="store_true")
-    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results"))
-    options = parser.parse_args(argv)
-    sections = {name: SECTIONS[name] for name in options.sections or SECTIONS}
-    results = run_suite(QUICK if options.quick else FULL, sections, Console(stderr=True))
-    save(results, options.output / "results.json")
-    console = Console(width=140)
-    tables = [latency_table(results, name, name) for name in sections]
-    tables += [cost_table(results, "Costs", sections), targets_table(results)]
-    for table in [*tables, environment_table(results)]:
-        if table.rows:
+    options = parse_options(argv)
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_IN_A_FILE
+
+    written = []
+    results = options.saved
+    if results is None:
+        results = run_suite(options.plan, options.sections, Console(stderr=True, highlight=False))
+        written += _save(results, options.output)
+
+    tables = report_tables(results)
+    verdicts = {target.verdict for target in judge_targets(results)}
+    for name, table in tables.items():
+        if table.rows and (name != "targets" or verdicts != {NOT_MEASURED}):
             table.print(console)
-    return 1 if results.failures else 0
+    has_regressed = options.earlier is not None and _compare(options.earlier, results, console)
+
+    if find_spec("matplotlib") is None:
+        console.print("Skipped the plots: matplotlib is missing. It is in the group bench.")
+    else:
+        written += _draw(results, options.output)
+    if options.page is not None:
+        written += _update_page(options.page, results, tables, console)
+    for path in written:
+        console.print(f"Wrote {path}", soft_wrap=True)
+    for failure in results.failures:
+        console.print(f"Failed: {failure}", style="red", soft_wrap=True)
+
+    falls_short = MISSED in verdicts or has_regressed
+    return 1 if results.failures or (options.check and falls_short) else 0
+
+
+def _save(results: Results, folder: Path) -> list[Path]:
+    # The dated copy is there so that a short run does not destroy a long one.
+    stamp = "".join(filter(str.isdigit, results.environment.started))[:14]
+    paths = [folder / f"{stamp[:8]}-{stamp[8:]}-{results.plan}.json", folder / "latest.json"]
+    for path in paths:
+        save(results, path)
+    return paths
+
+
+def _draw(results: Results, folder: Path) -> list[Path]:
+    from benchmarks.report.plots import draw_plots
+
+    return draw_plots(results, folder)
+
+
+def _update_page(
+    page: Path, results: Results, tables: dict[str, Table], console: Console
+) -> list[Path]:
+    if results.failures:
+        console.print(f"Left {page} as it was, because part of the run failed.", soft_wrap=True)
+        return []
+    page.write_text(fill_tables(page.read_text(encoding="utf-8"), tables), encoding="utf-8")
+    return [page, *_draw(results, page.with_suffix(""))]
+
+
+def _compare(old: Results, new: Results, console: Console) -> bool:
+    """Print the comparison, and say whether anything got worse."""
+    changes = comparison.changes(old, new)
+    if not changes:
+        console.print("The two runs have no case in common, so there is nothing to compare.")
+        return False
+    comparison.comparison_table(changes).print(console)
+    for caveat in comparison.caveats(old, new):
+        console.print(caveat)
+    verdicts = Counter(change.verdict for change in changes)
+    console.print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
+    return comparison.WORSE in verdicts

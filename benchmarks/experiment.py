@@ -30,6 +30,8 @@ class Side:
     case: Case
     runtime: str
     run_batch: Callable[[], Batch]
+    # Imports what the batch needs, ahead of the freeze.
+    prepare: Callable[[], object] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,11 @@ def run_experiment(
         on_turn(side)
         if side not in rounds:
             continue
-        # Frozen objects are not traversed, so no side pays for what another has imported or left.
-        gc.collect()
-        gc.freeze()
         try:
+            side.prepare()
+            # Frozen objects are not traversed, so no side pays for what another has imported.
+            gc.collect()
+            gc.freeze()
             batch = side.run_batch()
         except Exception as error:
             del rounds[side]

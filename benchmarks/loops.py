@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Literal, TypeVar
 
@@ -20,8 +20,8 @@ def run_on(loop: Loop, main: Callable[[], Coroutine[Any, Any, T]]) -> T:
     return trio.run(main) if loop == "trio" else asyncio.run(main())
 
 
-def sleep(seconds: float) -> Awaitable[None]:
-    return trio.sleep(seconds) if trio.lowlevel.in_trio_task() else asyncio.sleep(seconds)
+async def sleep(seconds: float) -> None:
+    await (trio.sleep if trio.lowlevel.in_trio_task() else asyncio.sleep)(seconds)
 
 
 def new_event() -> Event:

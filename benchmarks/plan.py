@@ -18,6 +18,8 @@ class Plan:
     share_of_trials: float
     # Cases above this size are left out, unless a target needs them.
     largest_size: int
+    # How long a tool overruns before a deadline counts as not held.
+    overrun: float = 0.4
 
     @property
     def is_full(self) -> bool:
@@ -35,4 +37,4 @@ class Plan:
 
 FULL = Plan("full", 1, 1, 10_000)
 QUICK = Plan("quick", 0.2, 0.25, 1_000)
-SMOKE = Plan("smoke", 0, 0, 100)
+SMOKE = Plan("smoke", 0, 0, 100, overrun=1.5)

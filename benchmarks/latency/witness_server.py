@@ -13,7 +13,11 @@ from time import perf_counter
 from typing import cast
 
 _MESSAGE = {
-    **{"id": "msg_1", "type": "message", "role": "assistant", "model": "scripted", "content": []},
+    "id": "msg_1",
+    "type": "message",
+    "role": "assistant",
+    "model": "scripted",
+    "content": [],
     "usage": {"input_tokens": 1, "output_tokens": 1},
 }
 # The start of a Messages API stream. To a plain HTTP client it is the first chunk of a body.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from benchmarks.quantiles import paired_ratios, summarize
-from benchmarks.report.table import Table, format_ratio, format_seconds, format_value
+from benchmarks.report.table import NOT_AVAILABLE, Table, format_ratio, format_seconds, format_value
 from benchmarks.results import AGENTLAB, AGENTLAB_ON_SDK, SDK_RUNNER, Case, Results, Series
 
 
@@ -29,7 +29,7 @@ def latency_table(
         row = ["" if released.case == previous else str(released.case), released.runtime]
         row.append(f"{len(released.samples):,}")
         for series in (released, stopped):
-            row += _spread(series) if series else ["", "", ""]
+            row += _spread(series) if series else [NOT_AVAILABLE] * 3
         rows.append(row)
         previous = released.case
     header = ["case", "runtime", "n", "released p50", "p99", "max", "stopped p50", "p99", "max"]
@@ -41,10 +41,10 @@ def _spread(series: Series) -> list[str]:
     return [format_seconds(value) for value in (summary.p50, summary.p99, summary.worst)]
 
 
-def cost_table(results: Results, title: str, sections: Iterable[str]) -> Table:
+def cost_table(results: Results, title: str, section: str) -> Table:
     rows = []
     previous = None
-    for series in (series for section in sections for series in results.of(section)):
+    for series in results.of(section):
         if series.metric in ("released", "stopped"):
             continue
         summary = summarize(series.samples)

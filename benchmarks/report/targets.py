@@ -19,12 +19,12 @@ from benchmarks.results import (
     Results,
 )
 from benchmarks.sections import core
+from benchmarks.sections.agents import LARGE_TURN
 from benchmarks.sections.imports import IMPORT
 
 MET, MISSED, NOT_MEASURED, TOO_FEW = "met", "missed", "not measured", "too few samples"
 RELEASE_MARGIN = 0.005
 PAIRS_FOR_A_VERDICT = 2
-LARGE_TURN = Case("turn", size=1_000)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 
+from benchmarks.agents import roster
 from benchmarks.environment import REPOSITORY
-from benchmarks.experiment import Batch, Experiment, Side
+from benchmarks.experiment import Batch, Experiment, Side, Skipped
 from benchmarks.plan import Plan
-from benchmarks.results import AGENTLAB, BARE_ASYNCIO, BARE_TRIO, Case
+from benchmarks.results import AGENTLAB, AGENTLAB_ON_SDK, BARE_ASYNCIO, BARE_TRIO, Case
 
 IMPORT = Case("import")
 _SCRIPT = "from time import perf_counter as now; began = now(); import {}; print(now() - began)"
@@ -23,11 +24,23 @@ def _time_import(module: str) -> Batch:
         key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"
     }
     command = [sys.executable, "-c", _SCRIPT.format(module)]
-    output = subprocess.check_output(command, cwd=REPOSITORY, env=variables)
+    output = subprocess.check_output(command, cwd=REPOSITORY, env=variables | roster.TELEMETRY_OFF)
     return Batch({"import": [float(output)]})
 
 
-def experiments(plan: Plan) -> Iterator[Experiment]:
+def experiments(plan: Plan) -> Iterator[Experiment | Skipped]:
     modules = {AGENTLAB: "agentlab", BARE_TRIO: "trio", BARE_ASYNCIO: "asyncio"}
-    sides = [Side(IMPORT, name, partial(_time_import, module)) for name, module in modules.items()]
-    yield Experiment(sides, plan.rounds(15))
+    yield Experiment(_sides(IMPORT, modules), plan.rounds(15))
+
+    if not plan.is_full:
+        yield Skipped("the peers' import times: only the full run measures them")
+        return
+    peers = (*roster.IN_PROCESS[1:], roster.SDK_RUNNER, roster.MCP_SDK)
+    yield from roster.missing(*peers)
+    modules = {AGENTLAB: "agentlab.agent", AGENTLAB_ON_SDK: "agentlab.agent.anthropic"}
+    modules |= {peer.name: peer.module for peer in roster.installed(*peers)}
+    yield Experiment(_sides(Case("import the agent loop"), modules), rounds=3)
+
+
+def _sides(case: Case, modules: dict[str, str]) -> list[Side]:
+    return [Side(case, name, partial(_time_import, module)) for name, module in modules.items()]

@@ -1,0 +1,153 @@
+"""Reads the command line, and refuses what is wrong with it before anything is measured."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from agentlab.cli.loading import InputError, load_registry
+from benchmarks import own_tool
+from benchmarks.environment import REPOSITORY, describe_environment
+from benchmarks.plan import FULL, GRACE, QUICK, SMOKE, Plan
+from benchmarks.report.contents import report_tables
+from benchmarks.report.page import BadPage, check_markers
+from benchmarks.results import Results, UnreadableResults, load
+from benchmarks.suite import SECTIONS, Section
+
+
+@dataclass(frozen=True)
+class Options:
+    plan: Plan
+    sections: dict[str, Section]
+    output: Path
+    saved: Results | None
+    earlier: Results | None
+    page: Path | None
+    check: bool
+
+
+class _BadOption(Exception):
+    pass
+
+
+def parse_options(argv: Sequence[str] | None) -> Options:
+    parser = _parser()
+    given = parser.parse_args(argv)
+    try:
+        options = Options(
+            plan=given.plan,
+            sections=_sections(given),
+            output=given.output,
+            saved=given.saved and load(given.saved),
+            earlier=given.compare and load(given.compare),
+            page=given.page if given.update_docs else None,
+            check=given.check,
+        )
+        if options.page is not None:
+            _check_page(options.page, is_partial=bool(given.sections or given.tool))
+        _check_output(options.output)
+    except (_BadOption, InputError, UnreadableResults) as error:
+        parser.exit(2, f"error: {error}\n")
+    return options
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Measure how fast agentlab cancels, and what a call costs.",
+    )
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION", help=f"run only these: {', '.join(SECTIONS)}")
+    parser.set_defaults(plan=FULL)
+    add_mode = parser.add_mutually_exclusive_group().add_argument
+    add_plan = partial(add_mode, dest="plan", action="store_const")
+    add_plan("--quick", const=QUICK, help="fewer samples and sizes, in under a minute")
+    add_plan("--smoke", const=SMOKE, help="one sample of each case, to see that it works")
+    add_mode("--from", dest="saved", type=Path, metavar="JSON", help="report on a saved run")
+    add("--compare", type=Path, metavar="OLD.json", help="show changes since a run, as ratios")
+    add("--check", action="store_true", help="exit with 1 on a missed target or a regression")
+    results = REPOSITORY / "benchmarks" / "results"
+    add("--output", type=Path, default=results, metavar="FOLDER", help="for the JSON and plots")
+    add("--update-docs", action="store_true", help="rewrite the docs page's tables and plots")
+    page = REPOSITORY / "docs" / "benchmarks.md"
+    add("--page", type=Path, default=page, help="another page for --update-docs")
+
+    add = parser.add_argument_group("a tool of your own, which is really run").add_argument
+    add("--tool", nargs=2, metavar=("FILE_OR_MODULE", "NAME"), help="the tool to cancel")
+    add("--arguments", default="{}", metavar="JSON", help="its arguments")
+    add_seconds = partial(add, type=_seconds, metavar="SECONDS")
+    add_seconds("--cancel-after", default=0.02, help="from its start (default: %(default)s)")
+    add_seconds("--patience", default=10.0, help="for it to stop (default: %(default)s)")
+    add("--trials", type=_count, metavar="N", help="how often to run it (default: 100)")
+    return parser
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 up")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _sections(given: argparse.Namespace) -> dict[str, Section]:
+    if given.saved and (given.sections or given.tool):
+        raise _BadOption("--from measures nothing, so it takes no section and no --tool")
+    for name in given.sections:
+        if name not in SECTIONS:
+            raise _BadOption(f"there is no section {name!r}; choose from {', '.join(SECTIONS)}")
+    sections = {name: SECTIONS[name] for name in given.sections}
+    if given.tool:
+        sections[own_tool.SECTION] = partial(own_tool.experiments, _own_tool(given))
+    return sections or SECTIONS
+
+
+def _own_tool(given: argparse.Namespace) -> own_tool.OwnTool:
+    try:
+        arguments = json.loads(given.arguments)
+    except ValueError as error:
+        raise _BadOption(f"--arguments is not JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise _BadOption('--arguments must be a JSON object, such as {"city": "Oslo"}')
+    location, name = given.tool
+    registry = load_registry(location)
+    if (tool := registry.get(name)) is None:
+        names = ", ".join(each.name for each in registry)
+        raise _BadOption(f"{location} has no tool {name!r}; it has {names}")
+    return own_tool.OwnTool(
+        registry, tool, arguments, given.cancel_after, given.patience, given.trials
+    )
+
+
+def _check_page(page: Path, *, is_partial: bool) -> None:
+    if is_partial:
+        raise _BadOption("--update-docs rewrites the whole page, so it needs every section")
+    if find_spec("matplotlib") is None:
+        raise _BadOption("--update-docs needs matplotlib: install the dependency group bench")
+    empty = Results(plan="", grace=GRACE, environment=describe_environment())
+    try:
+        check_markers(page.read_text(encoding="utf-8"), report_tables(empty))
+    except (OSError, UnicodeDecodeError, BadPage) as error:
+        raise _BadOption(f"cannot update {page}: {error}") from None
+
+
+def _check_output(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise _BadOption(f"cannot write to {folder}: {error.strerror}") from None

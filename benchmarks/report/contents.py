@@ -1,0 +1,50 @@
+"""Every table of a report, under the name that marks its place in the docs page."""
+
+from __future__ import annotations
+
+from benchmarks import own_tool
+from benchmarks.latency.workloads import SLEEPING
+from benchmarks.report.figures import cost_table, environment_table, findings_table, latency_table
+from benchmarks.report.losses import losses_table
+from benchmarks.report.table import Table
+from benchmarks.report.targets import targets_table
+from benchmarks.results import Results
+
+
+def report_tables(results: Results) -> dict[str, Table]:
+    endings = [
+        [finding.question, finding.answer]
+        for finding in results.findings
+        if finding.section == own_tool.SECTION
+    ]
+    return {
+        "workloads": latency_table(results, "One call, by its handle", "workloads"),
+        "triggers": latency_table(results, "One call, by the other triggers", "triggers"),
+        "cancel-all": latency_table(
+            results,
+            "Cancelling every call in flight",
+            "scale",
+            lambda case: case.workload == SLEEPING and not case.bystanders,
+        ),
+        "cancel-all-workloads": latency_table(
+            results,
+            "Cancelling every call in flight: other workloads",
+            "scale",
+            lambda case: case.workload != SLEEPING,
+        ),
+        "cancel-one": latency_table(
+            results, "Cancelling one call among many", "scale", lambda case: case.bystanders > 0
+        ),
+        "core-latency": latency_table(results, "The core's cancels", "core"),
+        "cost": cost_table(results, "Cost per call", "core"),
+        "memory": cost_table(results, "Memory per parked call", "memory"),
+        "imports": cost_table(results, "Import time", "imports"),
+        "agent-cost": cost_table(results, "Agent loops: cost per call", "agents"),
+        "agent-latency": latency_table(results, "Agent loops: stopping a run", "agents"),
+        "behaviour": findings_table(results, "Behaviour", "behaviour"),
+        "tool": latency_table(results, "Your tool", own_tool.SECTION),
+        "tool-endings": Table("How it took the cancel", ["the tool", "in"], endings),
+        "losses": losses_table(results),
+        "environment": environment_table(results),
+        "targets": targets_table(results),
+    }
