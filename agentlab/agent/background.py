@@ -1,0 +1,117 @@
+"""One conversation's background calls, from their start until their results are delivered."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import final
+
+import trio
+
+from agentlab import Call, Report, Status
+from agentlab.agent.provider import Block
+
+_logger = logging.getLogger("agentlab")
+
+
+@final
+class Job:
+    """A background call. `blocks` is its result for the model, once it has settled."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.blocks: list[Block] = []
+        self.is_cancelled = False
+
+
+@final
+class Background:
+    """Each job is running, then queued, then in a request. It can be withheld from any of those."""
+
+    def __init__(
+        self,
+        render: Callable[[Report], list[Block]],
+        on_settled: Callable[[Report], object] | None,
+        max_queued: int,
+    ) -> None:
+        self._render = render
+        self._on_settled = on_settled
+        self._max_queued = max_queued
+        self._running: dict[str | None, Job] = {}
+        self._queued: dict[str | None, Job] = {}
+        self._in_request: dict[str | None, Job] = {}
+        self._is_closed = False
+        self._changed = trio.Event()
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self._queued)
+
+    def pending(self) -> list[Call]:
+        return [job.call for job in (*self._queued.values(), *self._running.values())]
+
+    def add(self, call: Call) -> None:
+        self._running[call.call_id] = job = Job(call)
+        call.on_settled(partial(self._settled, job))
+
+    def forget(self, call: Call) -> None:
+        """Drop a settled call that its own turn has answered."""
+        self._queued.pop(call.call_id, None)
+
+    def cancel(self, call_id: str | None) -> int:
+        count = 0
+        for jobs in (self._running, self._queued, self._in_request):
+            for key in list(jobs) if call_id is None else jobs.keys() & {call_id}:
+                job = jobs[key]
+                count += not job.is_cancelled and jobs is not self._in_request
+                job.is_cancelled = True
+                job.call.cancel()
+                if jobs is self._queued:
+                    jobs.pop(key).call.withhold()
+        self._changed.set()
+        return count
+
+    def close(self) -> None:
+        """Withhold every result from now on. Running calls are left to finish."""
+        self._is_closed = True
+        while self._queued:
+            self._queued.pop(next(iter(self._queued))).call.withhold()
+
+    async def wait_for_result(self) -> None:
+        """Wait until a result is queued, or none can come."""
+        while self._running and not self._queued:
+            self._changed = trio.Event()
+            await self._changed.wait()
+
+    @contextmanager
+    def delivering(self) -> Iterator[list[Job]]:
+        """Lend the queue to one request. What it leaves in the list goes back to the queue."""
+        self._in_request, self._queued = self._queued, {}
+        jobs = list(self._in_request.values())
+        try:
+            yield jobs
+        finally:
+            newer, self._queued, self._in_request = self._queued, {}, {}
+            for job in (*jobs, *newer.values()):
+                self._queue(job)
+
+    def _settled(self, job: Job, report: Report) -> None:
+        del self._running[job.call.call_id]
+        self._changed.set()
+        # A cancelled call has no result. If its handler gives one, the supervisor reports it late.
+        if report.outcome.status is not Status.CANCELLED and self._queue(job):
+            job.blocks = self._render(report)  # Before the hook can change the result.
+        if self._on_settled is not None:
+            try:
+                self._on_settled(report)
+            except Exception:
+                _logger.exception("an agent's on_settled raised")
+
+    def _queue(self, job: Job) -> bool:
+        if self._is_closed or job.is_cancelled or len(self._queued) >= self._max_queued:
+            job.call.withhold()
+            return False
+        self._queued[job.call.call_id] = job
+        return True

@@ -1,0 +1,84 @@
+"""What an agent needs of a model. Messages, blocks and tools are in the Messages API's format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, final
+
+import msgspec
+
+Block = dict[str, Any]
+Message = dict[str, Any]
+
+
+@final
+class NamedTool(msgspec.Struct, frozen=True):
+    """A `tool_choice` that offers the model this local tool alone, and demands a call of it."""
+
+    name: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"NamedTool takes a tool's name, not {self.name!r}")
+
+
+ToolChoice = Literal["auto", "required", "none"] | NamedTool
+
+
+@final
+class Usage(msgspec.Struct, frozen=True, kw_only=True):
+    """Token counts, which can be added with `+`."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_creation_input_tokens: int = 0
+    cache_read_input_tokens: int = 0
+
+    def __add__(self, other: Usage) -> Usage:
+        names = self.__struct_fields__
+        return Usage(**{name: getattr(self, name) + getattr(other, name) for name in names})
+
+
+@final
+class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """One request. Its messages and tools are shared with the agent: do not change them.
+
+    Attributes:
+        options: Parameters that only the provider understands, such as `max_tokens`.
+        on_text: Takes each piece of text as it arrives. None where nobody is listening.
+    """
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] = []
+    tool_choice: ToolChoice = "auto"
+    system: str | list[Block] | None = None
+    options: dict[str, Any] = {}
+    on_text: Callable[[str], object] | None = None
+
+
+@final
+class ModelResponse(msgspec.Struct, frozen=True):
+    """A whole response. Its calls run only if `stop_reason` is "tool_use".
+
+    Attributes:
+        next_options: Options that the later requests of this run need, such as a container's id.
+    """
+
+    content: list[Block]
+    stop_reason: str | None
+    usage: Usage = Usage()
+    next_options: dict[str, Any] = {}
+
+
+class Provider(Protocol):
+    async def complete(self, request: ModelRequest, /) -> ModelResponse:
+        """Ask the model once, or raise `ProviderError`. Cancelling this abandons the request."""
+        ...
+
+
+def check_provider(provider: object) -> None:
+    if not callable(getattr(provider, "complete", None)):
+        raise TypeError(
+            f"a provider has an async `complete` method, and {type(provider).__name__} has none: "
+            "wrap an SDK client in AnthropicProvider(client=...)"
+        )
