@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import Context
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, final
 
+import msgspec
 import trio
 
 from agentlab.kernel.endings import Ending, exit_signal_in, is_acknowledgement
@@ -14,7 +15,7 @@ from agentlab.kernel.pipeline import Pipeline
 from agentlab.outcomes import Report, Status
 from agentlab.signal import Signal
 from agentlab.supervisor.settlement import Message, Phase
-from agentlab.supervisor.threads import ToolThread
+from agentlab.supervisor.threads import ToolThread, hand_over_gil
 from agentlab.supervisor.verdicts import Moment, circuit_open, stopped
 from agentlab.tools.invocation import Invocation
 
@@ -32,6 +33,14 @@ MAX_PENDING_PROGRESS = 16
 # Looking up an enum's member costs as much as a function call.
 _ENTER, _END, _HONOUR, _STOP = Message.ENTER, Message.END, Message.HONOUR, Message.STOP
 _CANCELLED, _WAITING = Status.CANCELLED, Phase.WAITING
+
+
+@final
+class Envelope(msgspec.Struct, gc=False):
+    """Unlike a tuple, it does not bring the next garbage collection closer."""
+
+    actor: Actor
+    message: Message
 
 
 @final
@@ -139,7 +148,7 @@ class Actor(Pipeline):
             return circuit_open()
         if self.spec.timeout is not None:
             runtime.set_deadline(self, runtime.now() + self.spec.timeout)
-        runtime.post((self, _ENTER))
+        runtime.post(Envelope(self, _ENTER))
         return None
 
     def is_stopping(self) -> bool:
@@ -156,7 +165,7 @@ class Actor(Pipeline):
             ending = self._normalize(ending)
         self.has_ended = True
         self.ending = ending
-        self.runtime.post((self, _HONOUR if ending is None else _END))
+        self.runtime.post(Envelope(self, _HONOUR if ending is None else _END))
 
     def _normalize(self, error: BaseException) -> Ending | None:
         if (exit_signal := exit_signal_in(error)) is not None:
@@ -167,24 +176,18 @@ class Actor(Pipeline):
         return self.raised(error)
 
     @trio.lowlevel.enable_ki_protection
-    def stop(self, status: Status, reason: object, interrupt: bool = True) -> bool:
-        """Ask for a stop. False if a stop or the end is already on its way to the supervisor."""
+    def stop(self, status: Status, reason: object, *, at_once: bool = True) -> None:
+        """Ask for a stop, unless one or the end is already on its way to the supervisor."""
         if self.stop_status is not None or self.has_ended:
-            return False
+            return
         self.stop_status, self.stop_reason = status, reason
-        self.runtime.post((self, _STOP))
-        # The request is in the mailbox ahead of anything that this causes, so there is no need
-        # to wait a scheduling round for the supervisor to do it.
-        if interrupt:
-            self.interrupt()
-        return True
-
-    def interrupt(self) -> None:
-        self.is_interrupted = True
-        if self.scope is not None:
-            self.scope.cancel()
-        if self.invocation is not None and not self.has_ended:
-            self.invocation.signal.cancel(self.stop_reason)
+        runtime = self.runtime
+        runtime.post(Envelope(self, _STOP))
+        # The request is in the mailbox ahead of anything that an interrupt causes, so that need
+        # not wait a scheduling round for the supervisor.
+        if at_once and runtime.early_interrupts_left:
+            runtime.early_interrupts_left -= 1
+            interrupt((self,))
 
     def cancel(self, reason: object = None) -> None:
         """Ask for a stop, from any thread."""
@@ -222,7 +225,7 @@ class Actor(Pipeline):
                 with trio.CancelScope(shield=True):
                     await settled.wait()
             if self.stop_status is None:  # The call had ended, and its owner will never know.
-                self.runtime.post((self, Message.WITHHOLD))
+                self.runtime.post(Envelope(self, Message.WITHHOLD))
             raise
         assert self.settlement is not None
         return self.settlement
@@ -241,7 +244,10 @@ class Actor(Pipeline):
         if self.handler_ended:
             return
         self.pending_progress.append(data)
-        del self.pending_progress[:-MAX_PENDING_PROGRESS]
+        if len(self.pending_progress) > MAX_PENDING_PROGRESS:
+            del self.pending_progress[:-MAX_PENDING_PROGRESS]
+            if get_ident() != self.runtime.thread_id:
+                hand_over_gil()  # Or a flood keeps it from the loop that is to publish it.
         if not self.is_progress_posted:
             self.is_progress_posted = True
             self.runtime.post_from_any_thread(self, Message.PROGRESS)
@@ -275,3 +281,12 @@ class Actor(Pipeline):
             # The signal reached the inner call first; the handler should still see Cancelled.
             await trio.lowlevel.checkpoint_if_cancelled()
         return report
+
+
+def interrupt(actors: Iterable[Actor]) -> None:
+    for actor in actors:
+        actor.is_interrupted = True
+        if actor.scope is not None:
+            actor.scope.cancel()
+        if actor.invocation is not None and not actor.has_ended:
+            actor.invocation.signal.cancel(actor.stop_reason)

@@ -11,6 +11,7 @@ import trio
 
 from agentlab.kernel.registry import ToolRegistry
 from agentlab.kernel.requests import Fallback, Permit
+from agentlab.supervisor.actor import Envelope
 from agentlab.supervisor.admission import Admission
 from agentlab.supervisor.connector_registry import Bindable, ConnectorRegistry
 from agentlab.supervisor.runtime import Runtime
@@ -145,7 +146,7 @@ class _Closer:
     def _on_cancel(self, raise_cancel: object) -> trio.lowlevel.Abort:
         # Trio calls this within the cancel itself, before any actor can take another step. No
         # user code may run here, so the interrupts are left to the supervisor task.
-        self._runtime.cancel_all(interrupt=False)
+        self._runtime.cancel_all(at_once=False)
         return trio.lowlevel.Abort.FAILED
 
     @trio.lowlevel.enable_ki_protection
@@ -174,7 +175,7 @@ class _Closer:
                 continue
             if actor.is_in_thread:
                 action = "abandoning the thread of"
-                self._runtime.post((actor, Message.ABANDON))
+                self._runtime.post(Envelope(actor, Message.ABANDON))
             elif actor.kill is not None:
                 action = "killing the process of"
                 actor.kill()

@@ -22,12 +22,13 @@ from agentlab.outcomes import (
     Report,
     Status,
 )
-from agentlab.supervisor.actor import MAX_PENDING_PROGRESS, Actor
+from agentlab.supervisor.actor import MAX_PENDING_PROGRESS, Actor, Envelope, interrupt
 from agentlab.supervisor.breakers import Breakers
 from agentlab.supervisor.counters import Counters
 from agentlab.supervisor.listeners import Observer, Topic
 from agentlab.supervisor.settlement import Effect, Message, Phase, step
 from agentlab.supervisor.slots import Limits, Slots
+from agentlab.supervisor.threads import GilSharing
 from agentlab.supervisor.timers import Timers
 from agentlab.supervisor.verdicts import Moment
 
@@ -36,7 +37,10 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger("agentlab")
 
-Envelope = tuple[Actor, Message]
+# Past this many stops in one round, the supervisor task interrupts the rest in one loop. Each frame
+# above a cancel lives on in the traceback of Cancelled, and thousands of separate stacks bring on
+# a full garbage collection.
+MAX_EARLY_INTERRUPTS = 100
 
 # Looking up an enum's member costs as much as a function call.
 _SETTLED, _NONE, _ACKNOWLEDGED = Completion.SETTLED, Cancellation.NONE, Cancellation.ACKNOWLEDGED
@@ -53,6 +57,7 @@ class Runtime:
         self.limits = limits
         self.slots = Slots(limits)
         self.breakers = Breakers()
+        self.gil_sharing = GilSharing()
         self.counters: dict[str | None, Counters] = {}
         self.unsettled: dict[str, dict[Actor, None]] = {}
         self.lingering: dict[Actor, None] = {}
@@ -68,6 +73,8 @@ class Runtime:
 
         self._outbox, self._inbox = trio.open_memory_channel[Envelope](inf)
         self.post: Callable[[Envelope], None] = self._outbox.send_nowait
+        self.early_interrupts_left = MAX_EARLY_INTERRUPTS
+        self._to_interrupt: list[Actor] = []
         self._timers = Timers(grace)
         self._alarm = trio.CancelScope()
         self._alarm_at = inf
@@ -89,9 +96,9 @@ class Runtime:
 
     def post_from_any_thread(self, actor: Actor, message: Message) -> None:
         if get_ident() == self.thread_id:
-            self.post((actor, message))
+            self.post(Envelope(actor, message))
         else:
-            self.call_from_thread(lambda: self.post((actor, message)))
+            self.call_from_thread(lambda: self.post(Envelope(actor, message)))
 
     def set_deadline(self, actor: Actor, due: float) -> None:
         self._timers.tighten(actor, due)
@@ -105,11 +112,11 @@ class Runtime:
             self._workers = Workers(self.nursery)
         return self._workers
 
-    def cancel_all(self, *, interrupt: bool = True) -> None:
+    def cancel_all(self, *, at_once: bool = True) -> None:
         """Cancel every call, and each that is admitted from now on."""
         self.is_cancelled = True
         for actor in [actor for actors in self.unsettled.values() for actor in actors]:
-            actor.stop(Status.CANCELLED, None, interrupt)
+            actor.stop(Status.CANCELLED, None, at_once=at_once)
 
     def end_block(self, exit_signal: BaseException) -> None:
         if self.exit_signal is None:
@@ -151,7 +158,7 @@ class Runtime:
         if timers:
             now = self.now()
             for actor in timers.pop_out_of_grace(now):
-                self._handle((actor, Message.GRACE_OVER))
+                self._handle(Envelope(actor, Message.GRACE_OVER))
             for actor in timers.pop_overdue(now):
                 actor.stop(Status.TIMED_OUT, Status.TIMED_OUT)
             self._empty_mailbox()
@@ -164,16 +171,20 @@ class Runtime:
 
     def _empty_mailbox(self) -> None:
         receive, handle = self._inbox.receive_nowait, self._handle
-        try:
-            while True:
+        while True:
+            try:
                 handle(receive())
-        except trio.WouldBlock:
-            pass
+            except trio.WouldBlock:
+                if not self._to_interrupt:
+                    break
+                actors, self._to_interrupt = self._to_interrupt, []
+                interrupt(actors)
+        self.early_interrupts_left = MAX_EARLY_INTERRUPTS
 
     def _handle(self, envelope: Envelope) -> None:
-        actor, message = envelope
+        actor = envelope.actor
         old_phase = actor.phase
-        actor.phase, effects = _DECISIONS[old_phase][message]
+        actor.phase, effects = _DECISIONS[old_phase][envelope.message]
         in_phase = actor.counters.in_phase
         in_phase[old_phase] -= 1
         in_phase[actor.phase] += 1
@@ -269,7 +280,7 @@ class Runtime:
 
     def _interrupt(self, actor: Actor) -> None:
         if not actor.is_interrupted:
-            actor.interrupt()
+            self._to_interrupt.append(actor)
         if not actor.has_ended:
             self._timers.request_grace(actor)
 
