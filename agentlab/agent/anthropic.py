@@ -12,7 +12,7 @@ import httpx2
 import trio
 
 from agentlab import ProviderError
-from agentlab.agent.assembly import Assembly
+from agentlab.agent.assembly import MALFORMED, Assembly
 from agentlab.agent.checks import checked_limit
 from agentlab.agent.native_tools import CombinedTools
 from agentlab.agent.provider import ModelRequest, ModelResponse, NamedTool, Usage
@@ -27,7 +27,6 @@ _MAX_UNSTREAMED_TOKENS = 8192
 _REFUSES_FORCING_FROM = {"opus": (5, 5), "sonnet": (5, 5), "fable": (5, 1), "mythos": (5, 1)}
 _MODEL_VERSION = re.compile(r"claude-([a-z]+)-(\d+)(?:-(\d{1,2})(?!\d))?")
 _SET_BY_THE_AGENT = {"messages", "system", "tools", "tool_choice", "stream"}
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 @final
@@ -70,12 +69,7 @@ class AnthropicProvider:
             **(options or {}),
         }
         self._force_tool_choice = force_tool_choice
-        if client is None:
-            limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
-            client = anthropic.AsyncAnthropic(
-                http_client=anthropic.DefaultAsyncHttpxClient(limits=limits)
-            )
-        self._client = client
+        self._client = _default_client() if client is None else client
 
     async def complete(self, request: ModelRequest, /) -> ModelResponse:
         """Make one request, which the client retries as it is configured to.
@@ -99,15 +93,13 @@ class AnthropicProvider:
             raise ProviderError(f"the API answered {error.status_code}: {detail}") from error
         except (anthropic.AnthropicError, httpx2.HTTPError) as error:
             raise ProviderError(f"the request failed: {str(error) or repr(error)}") from error
-        except UnicodeDecodeError as error:
-            raise ProviderError("the stream is not UTF-8") from error
         except TypeError as error:
             if "Could not resolve authentication" not in str(error):
                 raise
             raise ProviderError("there is no API key: set ANTHROPIC_API_KEY") from error
         try:
             return _response(json.loads(message) if isinstance(message, bytes) else message, tools)
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise ProviderError(f"the response is not a message: {error!r:.200}") from error
 
     def _parameters(self, request: ModelRequest, tools: CombinedTools) -> dict[str, Any]:
@@ -153,26 +145,29 @@ class AnthropicProvider:
         failure: Exception | None = None
         create = self._client.messages.with_streaming_response.create
         async with create(**parameters, stream=True) as response:
-            # Leaving this loop would strand the SDK's nested generators. A cancel unwinds them.
+            # Leaving this loop would strand the client's nested generators. A cancel unwinds them.
             with trio.CancelScope() as reading:
-                async for event in anthropic.AsyncStream.raw_events(response.http_response):
-                    if failure is None and event.data:
-                        try:
-                            if (text := _feed(assembly, event.data)) and on_text is not None:
+                async for chunk in response.http_response.aiter_bytes():
+                    try:
+                        for text in assembly.feed(chunk) if failure is None else ():
+                            if on_text is not None:
                                 on_text(text)
-                        except Exception as error:
-                            failure = error
-                            reading.cancel()
+                    except Exception as error:
+                        failure = error
+                        reading.cancel()
         if failure is not None:
             raise failure
         return assembly.finish()
 
 
-def _feed(assembly: Assembly, data: str) -> str:
+def _default_client() -> anthropic.AsyncAnthropic:
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
     try:
-        return assembly.feed(json.loads(data))
-    except _MALFORMED as error:
-        raise ProviderError(f"the stream held a malformed event: {data[:200]!r}") from error
+        return anthropic.AsyncAnthropic(
+            http_client=anthropic.DefaultAsyncHttpxClient(limits=limits)
+        )
+    except anthropic.AnthropicError as error:
+        raise ProviderError(f"cannot load the API credentials: {error}") from error
 
 
 def _response(message: dict[str, Any], tools: CombinedTools) -> ModelResponse:

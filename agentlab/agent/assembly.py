@@ -1,4 +1,4 @@
-"""Builds a message from the Messages API's stream events. It does no I/O.
+"""Builds a message from the Messages API's server-sent events. It does no I/O.
 
 The SDK's own accumulator completes a tool's partial JSON into plausible arguments, and takes a
 stream that was cut for a whole one. Neither may happen where a tool is about to run.
@@ -7,10 +7,14 @@ stream that was cut for a whole one. Neither may happen where a tool is about to
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from typing import Any, final
 
 from agentlab import ProviderError
 from agentlab.agent.provider import Block
+
+# What reading JSON of the wrong shape can raise.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 @final
@@ -21,8 +25,30 @@ class Assembly:
         # For each block that is still open, the pieces of each of its fields.
         self._pieces: dict[int, dict[str, list[str]]] = {}
         self._has_stopped = False
+        self._unread = bytearray()
+        self._data_lines: list[bytearray] = []
 
-    def feed(self, event: dict[str, Any]) -> str:
+    def feed(self, chunk: bytes) -> Iterator[str]:
+        """Take the stream's next bytes, and give the pieces of text that they complete."""
+        self._unread += chunk
+        if b"\n" not in chunk:
+            return
+        *lines, self._unread = self._unread.split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data_lines.append(line[5:])
+            elif not line.strip():
+                data, self._data_lines = b"\n".join(self._data_lines).strip(), []
+                try:
+                    text = self._apply(json.loads(data)) if data else ""
+                except MALFORMED as error:
+                    raise ProviderError(
+                        f"the stream held a malformed event: {data[:200]!r}"
+                    ) from error
+                if text:
+                    yield text
+
+    def _apply(self, event: dict[str, Any]) -> str:
         """Take one event, and return the text that it adds. Unknown events are passed over."""
         match event["type"]:
             case "message_start":

@@ -24,6 +24,7 @@ class Job:
         self.call = call
         self.blocks: list[Block] = []
         self.is_cancelled = False
+        self.was_streamed = False
 
 
 @final
@@ -43,6 +44,8 @@ class Background:
         self._queued: dict[str | None, Job] = {}
         self._in_request: dict[str | None, Job] = {}
         self._is_closed = False
+        # The run whose stream is open, and so sees its own calls settle.
+        self.streaming_run: str | None = None
         self._changed = trio.Event()
 
     @property
@@ -99,6 +102,7 @@ class Background:
 
     def _settled(self, job: Job, report: Report) -> None:
         del self._running[job.call.call_id]
+        job.was_streamed = job.call.run_id == self.streaming_run
         self._changed.set()
         # A cancelled call has no result. If its handler gives one, the supervisor reports it late.
         if report.outcome.status is not Status.CANCELLED and self._queue(job):

@@ -84,11 +84,13 @@ class Run:
     @trio.lowlevel.enable_ki_protection
     async def drive(self, watcher: Watcher | None = None) -> RunResult:
         self._watcher = watcher
+        self.conversation.background.streaming_run = None if watcher is None else self.id
         stop_reason = "cancelled"
         try:
             with self._scope:
                 stop_reason = await self._loop()
         finally:
+            self.conversation.background.streaming_run = None
             self.conversation.history.end_turn()
             self.is_over = True
         return RunResult(
@@ -185,8 +187,7 @@ class Run:
             call = job.call
             assert call.report is not None
             self._reports.append(call.report)
-            # A call of this run has had its event from the supervisor.
-            if self._watcher is not None and call.run_id != self.id:
+            if self._watcher is not None and not job.was_streamed:
                 ids = (call.execution_id, call.tool, call.account, call.call_id, call.run_id)
                 self._watcher.emit(CallSettled(*ids, call.report))
 
