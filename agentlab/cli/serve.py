@@ -1,0 +1,144 @@
+"""`agentlab serve`: offers a module's tools to MCP clients."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import trio
+
+from agentlab import Supervisor, ToolRegistry, open_supervisor
+from agentlab.cli.display import plain
+from agentlab.cli.loading import InputError, load_registry
+
+_SECONDS = click.FloatRange(min=0, max=1e9)
+
+Serve = Callable[[Supervisor], Awaitable[None]]
+
+
+@click.command("serve", short_help="Serve a module's tools to MCP clients.")
+@click.argument("target", metavar="FILE_OR_MODULE")
+@click.option("--http", metavar="[HOST:]PORT", help="Serve HTTP, by default on 127.0.0.1.")
+@click.option("--account", metavar="NAME", help="The account of every call.  [default: default]")
+@click.option(
+    "--tokens",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help='Demand a bearer token from this JSON file of {"account": "token", ...}.',
+)
+@click.option("--allow-host", multiple=True, metavar="NAME", help="Accept this Host header too.")
+@click.option("--allow-origin", multiple=True, metavar="URL", help="Accept this Origin too.")
+@click.option("--timeout", type=_SECONDS, metavar="SECONDS", help="A deadline for every call.")
+@click.option(
+    "--retention",
+    type=_SECONDS,
+    metavar="SECONDS",
+    help="How long a call can be asked about.  [default: 600]",
+)
+@click.option(
+    "--drain",
+    type=_SECONDS,
+    metavar="SECONDS",
+    help="How long running calls may go on after SIGTERM.  [default: 0]",
+)
+def command(
+    target: str,
+    http: str | None,
+    tokens: Path | None,
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
+    timeout: float | None,
+    **given: Any,
+) -> None:
+    """Serve the tools of FILE_OR_MODULE over MCP: on standard input and output, or over HTTP."""
+    try:
+        from agentlab import remote
+    except ModuleNotFoundError:
+        raise InputError("serve needs the extra: install agentlab-trio[mcp]") from None
+    options = {name: value for name, value in given.items() if value is not None}
+    serve: Serve
+    if http is None:
+        if tokens or allow_host or allow_origin:
+            raise InputError("--tokens, --allow-host and --allow-origin need --http")
+        # Before the import, which may print.
+        serve = partial(remote.serve_stdio, stream=remote.claim_stdio(), **options)
+    else:
+        if tokens is not None:
+            if "account" in options:
+                raise InputError("--tokens decides the account, so leave out --account")
+            options["authenticate"] = _read_tokens(tokens)
+        options |= _parse_address(http)
+        options |= {"allowed_hosts": allow_host, "allowed_origins": allow_origin}
+        serve = partial(_announced, partial(remote.serve_http, **options))
+    registry = load_registry(target)
+    try:
+        trio.run(_run, serve, registry, timeout)
+    except* (OSError, ValueError) as group:
+        cause: BaseException = group
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        hint = ": pass --tokens FILE" if "needs authentication" in str(cause) else ""
+        raise InputError(f"cannot serve: {cause}{hint}") from None
+
+
+def _parse_address(address: str) -> dict[str, Any]:
+    host, _, port = address.rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5):
+        raise InputError(f"--http takes PORT or HOST:PORT, such as 8000, not {address!r}")
+    return {"host": host.strip("[]") or "127.0.0.1", "port": int(port)}
+
+
+def _read_tokens(path: Path) -> Callable[[str], str | None]:
+    # No message quotes the file: a token could stand anywhere in a bad one.
+    try:
+        entries = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        entries = None
+    if not isinstance(entries, dict) or not entries:
+        raise InputError(f'{path} must hold a JSON object such as {{"account": "token"}}')
+    accounts: dict[bytes, str] = {}
+    for number, (account, token) in enumerate(entries.items(), 1):
+        is_token = isinstance(token, str) and token and all("!" <= each <= "~" for each in token)
+        if not account or not is_token:
+            raise InputError(f"{path}: entry {number} needs a name and an ASCII token, no spaces")
+        if accounts.setdefault(_fingerprint(token), account) != account:
+            raise InputError(f"{path}: entry {number} has the token of another account")
+    return lambda token: accounts.get(_fingerprint(token))
+
+
+def _fingerprint(token: str) -> bytes:
+    """Comparing digests takes a time that says nothing about the tokens."""
+    return hashlib.sha256(token.encode()).digest()
+
+
+async def _announced(serve_http: Callable[..., Awaitable[None]], supervisor: Supervisor) -> None:
+    async with trio.open_nursery() as nursery:
+        url = await nursery.start(serve_http, supervisor)
+        click.echo(plain(f"agentlab: serving {len(supervisor.registry)} tools at {url}"), err=True)
+
+
+async def _run(serve: Serve, registry: ToolRegistry, timeout: float | None) -> None:
+    serving = trio.CancelScope()
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(_obey, signals, serving)
+            async with open_supervisor(registry, timeout=timeout) as supervisor:
+                with serving:
+                    await serve(supervisor)
+            nursery.cancel_scope.cancel()
+
+
+async def _obey(signals: AsyncIterator[int], serving: trio.CancelScope) -> None:
+    """The first signal shuts down in good order. A second one does not wait for that."""
+    await anext(signals)
+    serving.cancel()
+    number = await anext(signals)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)

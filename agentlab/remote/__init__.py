@@ -1,0 +1,24 @@
+"""Tools on other machines, over MCP: mount a server's tools, or serve your own."""
+
+from importlib.util import find_spec
+
+if find_spec("mcp") is None or find_spec("hypercorn") is None:
+    raise ModuleNotFoundError("MCP needs the extra: install agentlab-trio[mcp]", name="mcp")
+
+from agentlab.remote.client import Client, open_client
+from agentlab.remote.connection import Connection
+from agentlab.remote.errors import RemoteError
+from agentlab.remote.http_server import serve_http
+from agentlab.remote.questions import RemoteCall
+from agentlab.remote.stdio_server import claim_stdio, serve_stdio
+
+__all__ = [
+    "Client",
+    "Connection",
+    "RemoteCall",
+    "RemoteError",
+    "claim_stdio",
+    "open_client",
+    "serve_http",
+    "serve_stdio",
+]

@@ -1,0 +1,262 @@
+"""One server, with its tools mounted."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypedDict, final
+
+import trio
+
+from agentlab import Breaker, Tool, ToolDefinition, ToolRegistry, create_outcome_tool
+from agentlab.remote import questions, wire
+from agentlab.remote.checks import check_duration, check_limit, check_text, name_set
+from agentlab.remote.errors import RemoteError
+from agentlab.remote.forwarding import Forwarder
+from agentlab.remote.link import MAX_BACKOFF, Link, Transport
+from agentlab.remote.listing import fetch_listing
+from agentlab.remote.mount import Mount, is_legal
+
+_logger = logging.getLogger("agentlab.remote")
+
+DEFAULT_CONNECT_TIMEOUT = 60.0
+MAX_PREFIX_LENGTH = 34
+# A server that announces changes without end is listed no more often than this.
+_REFRESH_INTERVAL = 0.1
+
+
+class ConnectOptions(TypedDict, total=False):
+    prefix: str
+    tools: Iterable[str] | None
+    legacy: bool
+    rich_outcomes: bool
+    connect_timeout: float
+    max_in_flight: int
+    timeout: float | None
+    background: bool
+    max_concurrency: int | None
+    permission: Any
+    breaker: Breaker | bool | None
+
+
+@final
+class Connection(trio.abc.AsyncResource):
+    """A server whose tools are in the registry. `Client.connect_stdio` or `connect_http` makes one.
+
+    Closing it, or the death of a stdio server, removes the tools, and fails their pending calls
+    with completion `unknown`.
+    """
+
+    def __init__(
+        self,
+        registry: ToolRegistry,
+        name: str,
+        transport: Transport,
+        /,
+        *,
+        prefix: str | None = None,
+        tools: Iterable[str] | None = None,
+        legacy: bool = False,
+        rich_outcomes: bool = True,
+        connect_timeout: float = DEFAULT_CONNECT_TIMEOUT,
+        max_in_flight: int = 256,
+        **tool_options: Any,
+    ) -> None:
+        for option in tool_options.keys() - ConnectOptions.__optional_keys__:
+            known = ", ".join(ConnectOptions.__annotations__)
+            raise TypeError(f"a connection has no option {option!r}; it has {known}")
+        check_text("name", name)
+        if not is_legal(name) or len(name) > MAX_PREFIX_LENGTH - 2:
+            raise ValueError(f"name a server with 1 to 32 of a-z, A-Z, 0-9, _ and -, not {name!r}")
+        prefix = f"{name}__" if prefix is None else prefix
+        if (
+            not isinstance(prefix, str)
+            or len(prefix) > MAX_PREFIX_LENGTH
+            or not is_legal(prefix + "_")
+        ):
+            raise ValueError(f"prefix takes up to 34 of a-z, A-Z, 0-9, _ and -, not {prefix!r}")
+        check_duration("connect_timeout", connect_timeout)
+        check_limit("max_in_flight", max_in_flight)
+        timeout = tool_options.get("timeout")
+        if timeout is not None:
+            check_duration("timeout", timeout)
+        self._link = Link(
+            name,
+            transport,
+            legacy=legacy,
+            rich_outcomes=rich_outcomes,
+            connect_timeout=connect_timeout,
+        )
+        self._forwarder = Forwarder(self._link, max_in_flight=max_in_flight, timeout=timeout)
+        self._tool_options = tool_options
+        # A bad option is the caller's mistake, and must not pass for a fault of each tool.
+        self._build(name, {"name": name, "inputSchema": {}})
+        wanted = None if tools is None else name_set("tools", tools)
+        self._mount = Mount(registry, name, prefix=prefix, wanted=wanted, build=self._build)
+        self._refreshing = trio.Lock()
+        self._is_established = False
+        self._shut_down = trio.Event()
+
+    def __repr__(self) -> str:
+        return f"<Connection {self.name!r}: {'closed' if self.closed else 'open'}>"
+
+    @property
+    def name(self) -> str:
+        return self._link.name
+
+    @property
+    def tools(self) -> dict[str, str]:
+        """Each mounted tool's alias in the registry, by the server's name for it."""
+        return self._mount.aliases
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """Why each of the other tools could not be mounted, by the server's name for it."""
+        return dict(self._mount.skipped)
+
+    @property
+    def protocol_version(self) -> str:
+        return self._link.protocol_version
+
+    @property
+    def instructions(self) -> str | None:
+        """The server's advice to a model on using its tools."""
+        return self._link.instructions
+
+    @property
+    def retention(self) -> float | None:
+        """Seconds that the server remembers a call. None unless rich outcomes were negotiated."""
+        settings = self._link.settings
+        return None if settings is None else settings.retention_seconds
+
+    @property
+    def closed(self) -> bool:
+        return self._link.end_reason is not None
+
+    async def refresh(self) -> None:
+        """List the server's tools again. This happens by itself when it announces a change.
+
+        If this is cancelled, or raises `RemoteError`, the registry stays as it was.
+        """
+        link = self._link
+        async with self._refreshing:
+            try:
+                await link.wait_ready()
+                with trio.move_on_after(link.connect_timeout) as scope:
+                    listing = await link.request(fetch_listing) if link.offers_tools else {}
+            except RemoteError as error:
+                raise self._error(error) from None
+            if scope.cancelled_caught:
+                raise self._error(f"it did not list its tools within {link.connect_timeout:g} s")
+            await self._mount.update(listing)
+
+    async def ask(
+        self,
+        call_id: str,
+        *,
+        account: str = "default",
+        execution_id: str | None = None,
+        wait: bool = False,
+    ) -> questions.RemoteCall | None:
+        """Ask what became of one of `account`'s calls. This never runs or stops a tool.
+
+        None means that the server has no record, which does not prove that the call never ran.
+        Raises `RemoteError` if the server cannot be asked. Cancelling this cancels only the asking.
+
+        Args:
+            call_id: The call's `call_id`, or its `execution_id` if it had none.
+            execution_id: Picks among calls that shared a `call_id`. By default, the latest.
+            wait: Do not return while the work is still running.
+        """
+        check_text("account", account)
+        if not isinstance(call_id, str):
+            raise TypeError("call_id takes a str; for a call that had none, give its execution_id")
+        if execution_id is not None:
+            check_text("execution_id", execution_id)
+        await trio.lowlevel.checkpoint()
+        if self._link.settings is None:
+            raise self._error("rich outcomes were not negotiated, so it cannot be asked")
+        question = wire.Question(
+            version=wire.VERSION,
+            scope=questions.scope_of(account),
+            call_id=questions.wire_call_id(call_id),
+            attempt_id=execution_id,
+            wait_seconds=wire.MAX_WAIT if wait else 0.0,
+        )
+        try:
+            return await questions.ask(self._link, question)
+        except RemoteError as error:
+            raise self._error(error) from None
+
+    async def aclose(self) -> None:
+        """Close the connection, from any task, and wait until a stdio server has exited.
+
+        If this is cancelled the connection is closed all the same, and the rest goes on in the
+        background.
+        """
+        self._close()
+        await self._shut_down.wait()
+
+    async def wait_closed(self) -> None:
+        """Wait until it has ended and is shut down. Cancelling this cancels only the wait."""
+        await self._shut_down.wait()
+
+    def _close(self) -> None:
+        self._link.close()
+        self._mount.close()
+
+    def _error(self, reason: object) -> RemoteError:
+        return RemoteError(f"MCP server {self.name!r}: {reason}")
+
+    def _build(self, alias: str, entry: dict[str, Any]) -> Tool[..., Any]:
+        definition = ToolDefinition(
+            name=alias,
+            description=entry.get("description") or "",
+            parameters=entry.get("inputSchema"),  # type: ignore[arg-type]
+        )
+        execute = partial(self._forwarder.call, entry["name"])
+        return create_outcome_tool(definition=definition, execute=execute, **self._tool_options)
+
+    async def _establish(self, nursery: trio.Nursery, on_shut_down: Callable[[], object]) -> None:
+        nursery.start_soon(self._run, on_shut_down, name=f"agentlab connection to {self.name}")
+        try:
+            await self.refresh()
+            if self.closed:
+                raise self._error(self._link.end_reason)
+        except BaseException as error:
+            self._close()
+            with trio.CancelScope(shield=True):
+                await self._shut_down.wait()
+            if isinstance(error, RemoteError) and self._link.was_lost:
+                # Only now is the exit status known.
+                raise self._error(self._link.end_reason) from None
+            raise
+        self._is_established = True
+
+    async def _run(self, on_shut_down: Callable[[], object]) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._follow_changes)
+                await self._link.run(on_end=self._mount.close)
+                nursery.cancel_scope.cancel()
+        finally:
+            on_shut_down()
+            self._shut_down.set()
+        if self._is_established and self._link.was_lost:
+            _logger.warning("lost MCP server %r: %r", self.name, self._link.end_reason)
+
+    async def _follow_changes(self) -> None:
+        link, delay = self._link, _REFRESH_INTERVAL
+        while not self.closed:
+            await link.tools_are_stale.wait()
+            link.tools_are_stale = trio.Event()
+            try:
+                await self.refresh()
+                delay = _REFRESH_INTERVAL
+            except RemoteError as error:
+                if not self.closed:
+                    _logger.warning("keeping the old tool list: %r", str(error))
+                link.tools_are_stale.set()
+                delay = min(4 * delay, MAX_BACKOFF)
+            await trio.sleep(delay)

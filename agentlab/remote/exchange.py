@@ -1,0 +1,102 @@
+"""One request to a server, and what its failure proves."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from enum import Enum, auto
+from typing import Generic, TypeVar, final
+
+import httpx2
+import trio
+from mcp import MCPError, types
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from pydantic import ValidationError
+
+from agentlab.remote.errors import RemoteError, describe
+
+T = TypeVar("T")
+
+# The SDK hides a request's HTTP status, but makes the request in its sender's context.
+http_statuses: ContextVar[list[int]] = ContextVar("agentlab HTTP statuses")
+
+# The SDK makes these up itself, and a server gives some while the work goes on.
+_INCONCLUSIVE_CODES = frozenset(
+    {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.PARSE_ERROR, types.INVALID_REQUEST}
+)
+_REFUSALS = frozenset({401, 403, 404, 405, 406, 407, 411, 413, 414, 415, 421, 429, 431})
+
+
+class Proof(Enum):
+    NOT_RUN = auto()
+    ENDED = auto()
+    NOTHING = auto()
+
+
+@final
+class Failure(RemoteError):
+    def __init__(self, reason: str, proof: Proof, *, is_session_gone: bool = False) -> None:
+        super().__init__(reason)
+        self.proof = proof
+        self.is_session_gone = is_session_gone
+
+
+def explain(error: BaseException, statuses: list[int]) -> str:
+    refusal = f" (HTTP {statuses[0]})" if statuses and statuses[0] >= 300 else ""
+    return describe(error) + refusal
+
+
+@final
+class Exchange(Generic[T]):
+    """Runs in the connection's nursery, so that its caller is never held up by the SDK."""
+
+    def __init__(self, request: Callable[[], Awaitable[T]]) -> None:
+        self._request = request
+        self._scope = trio.CancelScope()
+        self._answer: T
+        self.failure: Failure | None = None
+        self.done = trio.Event()
+
+    async def run(self) -> None:
+        statuses: list[int] = []
+        http_statuses.set(statuses)
+        try:
+            with self._scope:
+                self._answer = await self._request()
+                self.done.set()
+        except Exception as error:
+            is_gone = isinstance(error, SessionNotFoundError)
+            proof = _proof_in(error, statuses[0] if statuses else None)
+            self._fail(Failure(explain(error, statuses), proof, is_session_gone=is_gone))
+        finally:
+            self.abandon("the connection was closed")
+
+    def abandon(self, reason: str) -> None:
+        """Stop waiting. The SDK tells the server, if it can."""
+        if not self.done.is_set():
+            self._fail(Failure(reason, Proof.NOTHING))
+            self._scope.cancel()
+
+    def _fail(self, failure: Failure) -> None:
+        if not self.done.is_set():
+            self.failure = failure
+            self.done.set()
+
+    def answer(self) -> T:
+        if self.failure is not None:
+            raise self.failure
+        return self._answer
+
+
+def _proof_in(error: Exception, status: int | None) -> Proof:
+    if status in _REFUSALS:
+        return Proof.NOT_RUN
+    if isinstance(error, ConnectionClosedError):
+        # With a status, the connection that failed was a later one, to resume the answer.
+        unreachable = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+        return Proof.NOT_RUN if unreachable and status is None else Proof.NOTHING
+    if status not in (None, 200, 400):  # A gateway may have given up on a server that goes on.
+        return Proof.NOTHING
+    if isinstance(error, MCPError):
+        return Proof.NOTHING if error.code in _INCONCLUSIVE_CODES else Proof.ENDED
+    return Proof.ENDED if isinstance(error, ValidationError) else Proof.NOTHING

@@ -1,0 +1,146 @@
+"""The handler of a mounted tool. It claims about the remote work only what the wire has proved."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, cast, final
+
+import msgspec
+import trio
+from mcp import Client, types
+
+from agentlab import Completion, Invocation, Status, ToolError
+from agentlab.remote import wire
+from agentlab.remote.content import failure_text, from_answer
+from agentlab.remote.errors import RemoteError
+from agentlab.remote.exchange import Exchange, Failure, Proof
+from agentlab.remote.link import Link
+from agentlab.remote.questions import read_state, scope_of, send_question, wire_call_id
+
+# Seconds to wait for the server's word on a cancel. The caller itself waits only for its grace.
+CANCEL_TIMEOUT = 2.0
+_CANCEL_INTERVAL = 0.02
+
+_CONSEQUENCES = {
+    Proof.NOT_RUN: "; the call did not run",
+    Proof.ENDED: "",
+    Proof.NOTHING: "; the call may still be running, and may have had effects",
+}
+
+
+@final
+class Forwarder:
+    def __init__(self, link: Link, *, max_in_flight: int, timeout: float | None) -> None:
+        self._link = link
+        self._slots = trio.Semaphore(max_in_flight)
+        self._timeout = timeout
+
+    async def call(self, name: str, arguments: dict[str, Any], invocation: Invocation) -> Any:
+        routes = self._link.progress_routes
+        deadline = None if self._timeout is None else trio.current_time() + self._timeout
+        routes[invocation.execution_id] = invocation.progress
+        try:
+            async with self._slots:
+                try:
+                    return await self._attempt(name, arguments, invocation, deadline)
+                except Failure as failure:
+                    if not failure.is_session_gone:
+                        raise
+                # The server had forgotten the session, and so never looked at the call.
+                return await self._attempt(name, arguments, invocation, deadline)
+        except RemoteError as error:
+            proof = error.proof if isinstance(error, Failure) else Proof.NOTHING
+            message = f"MCP server {self._link.name!r}: {error}{_CONSEQUENCES[proof]}"
+            raise ToolError(message) from None
+        finally:
+            del routes[invocation.execution_id]
+
+    async def _attempt(
+        self, name: str, arguments: dict[str, Any], invocation: Invocation, deadline: float | None
+    ) -> Any:
+        await self._link.wait_ready()
+        ticket = None if self._link.settings is None else _ticket_for(invocation, deadline)
+        meta: dict[str, Any] = {"progress_token": invocation.execution_id}
+        if ticket is not None:
+            meta[wire.EXTENSION] = msgspec.to_builtins(ticket)
+
+        async def request(client: Client) -> types.CallToolResult:
+            return await client.call_tool(name, arguments, meta=cast(types.RequestParamsMeta, meta))
+
+        invocation.report_remote(pending=True)
+        exchange = self._link.start(request)
+        cancelled = None
+        try:
+            await exchange.done.wait()
+        except trio.Cancelled as raised:
+            if ticket is not None:
+                with trio.move_on_after(CANCEL_TIMEOUT, shield=True):
+                    await self._cancel(exchange, ticket)
+            if not exchange.done.is_set() or exchange.failure is not None:
+                raise
+            cancelled = raised
+        finally:
+            exchange.abandon("it was no longer awaited")
+            if exchange.failure is not None and exchange.failure.proof is not Proof.NOTHING:
+                invocation.report_remote(pending=False)
+
+        answer = exchange.answer()
+        if ticket is not None and answer.meta and wire.EXTENSION in answer.meta:
+            return _conclude(answer.meta[wire.EXTENSION], invocation, cancelled)
+        invocation.report_remote(pending=False)
+        if answer.is_error:
+            invocation.report_failure(failure_text(answer))
+        return from_answer(answer)
+
+    async def _cancel(self, exchange: Exchange[Any], ticket: wire.Ticket) -> None:
+        """Unlike MCP's own cancel, this one leaves the request open for its answer."""
+        question = wire.Question(wire.VERSION, ticket.scope, ticket.call_id, ticket.attempt_id)
+
+        async def insist() -> None:
+            with suppress(Failure):
+                # Over HTTP the cancel can overtake its call.
+                while True:
+                    if (await send_question(self._link, wire.CANCEL, question)).get("found"):
+                        return
+                    await trio.sleep(_CANCEL_INTERVAL)
+            exchange.abandon("the cancel could not be sent")
+
+        if not exchange.done.is_set():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(insist)
+                await exchange.done.wait()
+                nursery.cancel_scope.cancel()
+
+
+def _ticket_for(invocation: Invocation, deadline: float | None) -> wire.Ticket:
+    call_id = invocation.execution_id if invocation.call_id is None else invocation.call_id
+    remaining = None if deadline is None else max(0.0, deadline - trio.current_time())
+    return wire.Ticket(
+        version=wire.VERSION,
+        scope=scope_of(invocation.account),
+        call_id=wire_call_id(call_id),
+        attempt_id=invocation.execution_id,
+        timeout_seconds=remaining,
+    )
+
+
+def _conclude(fields: object, invocation: Invocation, cancelled: trio.Cancelled | None) -> Any:
+    """End the local handler in the way that the remote one ended."""
+    state, result = read_state(fields)
+    outcome = state.outcome
+    if outcome is None:
+        raise RemoteError("its answer has no outcome")
+    last = state.late or outcome
+    invocation.report_remote(outcome, pending=last.completion is Completion.UNKNOWN)
+    if cancelled is None:
+        last = outcome
+    elif last.status in (Status.CANCELLED, Status.TIMED_OUT):
+        raise cancelled
+    if last.status is not Status.SUCCEEDED:
+        invocation.report_failure(last.error.message if last.error else f"the call {last.status}")
+    if state.result_dropped:
+        raise ToolError("the tool ran, but its result is too large to send")
+    # A result that was late there must not be on time here.
+    if state.result_json is None or (state.late is not None and cancelled is None):
+        raise ToolError("the remote tool gave no result")
+    return result

@@ -1,0 +1,117 @@
+"""The HTTP client under the SDK's transport. It bounds responses, and keeps their status."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any, final
+
+import anyio
+import httpx2
+import trio
+from anyio.streams.memory import MemoryObjectSendStream
+from mcp import types
+from mcp.shared.message import SessionMessage
+
+from agentlab.remote.exchange import http_statuses
+from agentlab.remote.wire import MAX_MESSAGE_BYTES
+
+Inbox = MemoryObjectSendStream[SessionMessage | Exception]
+
+_EVENT_STREAM = "text/event-stream"
+# Seconds that a server gets to end an event stream after the answer, to keep its connection.
+_STREAM_END_TIMEOUT = 0.05
+
+
+class ResponseTooLarge(httpx2.RequestError):
+    pass
+
+
+class ResponseCompressed(httpx2.RequestError):
+    pass
+
+
+@final
+class HttpClient(httpx2.AsyncClient):
+    def __init__(self, inbox: Inbox, **options: Any) -> None:
+        super().__init__(**options)
+        self._inbox = inbox
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        response = await super().send(request, **options)
+        if request.method != "POST":
+            return response
+        if (statuses := http_statuses.get(None)) is not None:
+            statuses[:] = [response.status_code]
+        headers = response.headers
+        if headers.get("content-encoding", "identity").lower() != "identity":
+            await response.aclose()
+            raise ResponseCompressed("the server compressed a response unasked")
+        is_stream = headers.get("content-type", "").lower().startswith(_EVENT_STREAM)
+        if is_stream and response.status_code == 200:
+            return await self._read_events(response)
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        response.stream = _BoundedBody(response.stream)
+        return response
+
+    async def _read_events(self, response: httpx2.Response) -> httpx2.Response:
+        """Deliver what precedes the answer, and hand the answer on as a plain response.
+
+        The SDK would leave the stream halfway. That wastes the connection, and drops four async
+        generators, of each of which Trio warns.
+        """
+        answer, event_id, retry = None, "", None
+        try:
+            with trio.CancelScope() as scope, suppress(httpx2.RequestError, httpx2.SSEError):
+                async for event in httpx2.EventSource(response, max_event_size=MAX_MESSAGE_BYTES):
+                    event_id = event.id or event_id
+                    retry = retry if event.retry is None else event.retry
+                    is_message = event.event == "message" and event.data and answer is None
+                    if is_message and not await self._deliver(event.data):
+                        answer = event.data
+                        scope.relative_deadline = _STREAM_END_TIMEOUT
+        finally:
+            with trio.CancelScope(shield=True):
+                await response.aclose()
+        if answer is None:
+            # From an event id the SDK resumes. Without one it fails the request.
+            kind, body = _EVENT_STREAM, f"id: {event_id}\nretry: {retry or ''}\ndata:\n\n"
+        else:
+            kind, body = "application/json", answer
+        headers = {"content-type": kind}
+        if session := response.headers.get("mcp-session-id"):
+            headers["mcp-session-id"] = session
+        return httpx2.Response(200, headers=headers, content=body, request=response.request)
+
+    async def _deliver(self, data: str) -> bool:
+        """False for an answer, and for whatever is so malformed that it may be one."""
+        try:
+            message = types.jsonrpc_message_adapter.validate_json(data, by_name=False)
+        except ValueError:
+            return False
+        if isinstance(message, types.JSONRPCResponse | types.JSONRPCError):
+            return False
+        # Shielded, so that a cancel always arrives inside the generators and ends them.
+        with (
+            trio.CancelScope(shield=True),
+            suppress(anyio.BrokenResourceError, anyio.ClosedResourceError),
+        ):
+            await self._inbox.send(SessionMessage(message))
+        return True
+
+
+@final
+class _BoundedBody(httpx2.AsyncByteStream):
+    def __init__(self, body: httpx2.AsyncByteStream) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._body:
+            size += len(chunk)
+            if size > MAX_MESSAGE_BYTES:
+                raise ResponseTooLarge(f"the response exceeds {MAX_MESSAGE_BYTES:,} bytes")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._body.aclose()

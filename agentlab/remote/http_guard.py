@@ -1,0 +1,131 @@
+"""The ASGI layer that checks Host, Origin and the bearer token before MCP sees a request."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, final
+
+import trio
+from mcp import types
+from mcp.server import ServerRequestContext
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+from mcp.server.auth.provider import AccessToken
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+_logger = logging.getLogger("agentlab.remote")
+
+PATH = "/mcp"
+
+Authenticate = Callable[[str], str | Awaitable[str | None] | None]
+
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::[0-9]{1,5})?")
+
+
+class _Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        error = {"code": types.INVALID_REQUEST, "message": message}
+        self.response = JSONResponse(
+            {"jsonrpc": "2.0", "id": None, "error": error},
+            status,
+            {"WWW-Authenticate": "Bearer"} if status == 401 else None,
+        )
+
+
+def account_of(context: ServerRequestContext[Any]) -> str:
+    assert context.request is not None
+    account: str = context.request.scope["user"].username
+    return account
+
+
+def host_name(authority: str) -> str | None:
+    """The name in a Host header, without its port or brackets."""
+    match = _AUTHORITY.fullmatch(authority.lower())
+    return match and (match[1] or match[2])
+
+
+@final
+class Guard:
+    def __init__(
+        self,
+        app: ASGIApp,
+        *,
+        hosts: frozenset[str],
+        origins: frozenset[str],
+        authenticate: Authenticate | None,
+        account: str,
+    ) -> None:
+        self._app = app
+        self._hosts = hosts
+        self._origins = origins
+        self._authenticate = authenticate
+        self._account = account
+        self._posts = 0
+        self._answered = trio.lowlevel.ParkingLot()
+
+    async def wait_answered(self) -> None:
+        while self._posts:
+            await self._answered.park()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": f"{(await receive())['type']}.complete"})
+        elif scope["type"] != "http":
+            await send({"type": "websocket.close"})
+        else:
+            # A GET is a stream of news with no end, so a shutdown does not wait for it.
+            is_post = scope["method"] == "POST"
+            self._posts += is_post
+            try:
+                await self._serve(scope, receive, send)
+            finally:
+                self._posts -= is_post
+                if not self._posts:
+                    self._answered.unpark_all()
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            self._check_source(headers)
+            if scope["path"].rstrip("/") != PATH:
+                raise _Refusal(404, f"MCP is served at {PATH}")
+            account = await self._identify(headers)
+        except _Refusal as refusal:
+            await refusal.response(scope, receive, send)
+            return
+        # The SDK ties a session to this user, so no other account can use it.
+        user = AuthenticatedUser(AccessToken(token="", client_id=account, scopes=[]))
+        await self._app({**scope, "user": user}, receive, send)
+
+    def _check_source(self, headers: Headers) -> None:
+        hosts = headers.getlist("host")
+        if len(hosts) != 1 or host_name(hosts[0]) not in self._hosts:
+            raise _Refusal(421, "this Host is not among the server's allowed hosts")
+        own_origin = f"http://{hosts[0].lower()}"
+        for origin in map(str.lower, headers.getlist("origin")):
+            if origin != own_origin and origin not in self._origins:
+                raise _Refusal(403, "this Origin is not among the server's allowed origins")
+
+    async def _identify(self, headers: Headers) -> str:
+        if self._authenticate is None:
+            return self._account
+        match [value.split() for value in headers.getlist("authorization")]:
+            case [[scheme, token]] if scheme.lower() == "bearer":
+                pass
+            case _:
+                raise _Refusal(401, "a bearer token is required")
+        try:
+            answer = self._authenticate(token)
+            account = await answer if inspect.isawaitable(answer) else answer
+        except Exception as error:
+            # Not its text or traceback: a KeyError, for one, would show the token.
+            _logger.error("authenticate raised %s", type(error).__name__)
+            raise _Refusal(500, "the token could not be checked") from None
+        if not isinstance(account, str) or not account:
+            raise _Refusal(401, "the bearer token is not valid")
+        return account

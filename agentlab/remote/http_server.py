@@ -1,0 +1,119 @@
+"""Serves a supervisor's tools over streamable HTTP."""
+
+from __future__ import annotations
+
+import ipaddress
+import logging
+import socket
+from collections.abc import Iterable
+from typing import Any, Unpack, cast
+
+import hypercorn.trio
+import trio
+from hypercorn.config import Config
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+
+from agentlab import Supervisor
+from agentlab.remote.checks import check_limit, check_text, name_set
+from agentlab.remote.http_guard import PATH, Authenticate, Guard, account_of, host_name
+from agentlab.remote.service import ServeOptions, Service
+
+_LOOPBACK_NAMES = frozenset({"localhost", "127.0.0.1", "::1"})
+_BACKLOG = 1_024
+_STALLED_CLIENT_TIMEOUT_MS = 30_000
+
+
+async def serve_http(
+    supervisor: Supervisor,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    authenticate: Authenticate | None = None,
+    account: str | None = None,
+    allowed_hosts: Iterable[str] = (),
+    allowed_origins: Iterable[str] = (),
+    max_request_bytes: int = 16 * 2**20,
+    task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED,
+    **options: Unpack[ServeOptions],
+) -> None:
+    """Serve MCP clients until cancelled. `nursery.start` returns the URL.
+
+    Cancelling this refuses new calls, gives the running ones `drain` seconds, cancels the rest,
+    and sends their answers. Raises `OSError` if the address cannot be bound.
+
+    Args:
+        port: 0 picks a free one.
+        authenticate: Takes a bearer token and gives its account, or None. It may be async. An
+            address that is not loopback is refused without it.
+        account: Without `authenticate`, the account of every call. The default is "default".
+        allowed_hosts: Names that the Host header may give, besides `host` and the loopback names.
+        allowed_origins: Origins that may send requests, besides the server's own.
+    """
+    _check_address(host, port, authenticate)
+    if account is not None:
+        check_text("account", account)
+        if authenticate is not None:
+            raise TypeError("authenticate decides the account, so pass only one of the two")
+    check_limit("max_request_bytes", max_request_bytes)
+    named_hosts = name_set("allowed_hosts", allowed_hosts) | {host}
+    service = Service(supervisor, account_of, **options)
+    sessions = StreamableHTTPSessionManager(service.server, max_request_body_size=max_request_bytes)
+    guard = Guard(
+        sessions.handle_request,
+        hosts=_LOOPBACK_NAMES | {host_name(name) or name.lower() for name in named_hosts},
+        origins=frozenset(map(str.lower, name_set("allowed_origins", allowed_origins))),
+        authenticate=authenticate,
+        account=account or "default",
+    )
+    is_listening = trio.Event()
+
+    with await _listen(host, port) as listener:
+        url_host = f"[{host}]" if ":" in host else host
+        url = f"http://{url_host}:{listener.getsockname()[1]}{PATH}"
+
+        async def transport() -> None:
+            config = Config()
+            config.errorlog = logging.getLogger("hypercorn.error")
+            config.backlog = _BACKLOG
+            config.include_server_header = False
+            async with sessions.run(), trio.open_nursery() as nursery:
+                config.bind = [f"fd://{listener.detach()}"]
+                await nursery.start(hypercorn.trio.serve, cast(Any, guard), config)
+                is_listening.set()
+
+        async def until_cancelled() -> None:
+            await is_listening.wait()
+            task_status.started(url)
+            await trio.sleep_forever()
+
+        await service.run(transport, until=until_cancelled, flush=guard.wait_answered)
+
+
+def _check_address(host: str, port: int, authenticate: Authenticate | None) -> None:
+    check_text("host", host)
+    if type(port) is not int or not 0 <= port <= 65_535:
+        raise ValueError(f"port must be an int from 0 to 65535, not {port!r}")
+    if authenticate is not None and not callable(authenticate):
+        raise TypeError("authenticate must be a function from a token to its account, or None")
+    if authenticate is None and not _is_loopback(host):
+        raise ValueError(
+            f"{host!r} is not a loopback address, so serving on it needs authentication"
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+async def _listen(host: str, port: int) -> socket.socket:
+    # No resolver gets a say in what counts as loopback.
+    name = "127.0.0.1" if host == "localhost" else host
+    family, _, _, _, address = (await trio.socket.getaddrinfo(name, port, 0, socket.SOCK_STREAM))[0]
+    listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Hypercorn shields its writes, so a client that stops reading could hold up the exit.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_TIMEOUT_MS)
+    return listener

@@ -1,0 +1,108 @@
+"""Opens the SDK's streamable HTTP transport, with checked credentials."""
+
+from __future__ import annotations
+
+import re
+import ssl
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any, final
+
+import anyio
+import httpx2
+import trio
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.message import SessionMessage
+
+from agentlab.remote.http_client import HttpClient, Inbox
+from agentlab.remote.wire import MAX_MESSAGE_BYTES
+
+_HEADER_NAME = re.compile(r"[a-zA-Z0-9!#$%&'*+.^_`|~-]+")
+_HEADER_VALUE = re.compile(r"[!-~]+(?: +[!-~]+)*")
+# Below the 5 s after which common servers close an idle connection, maybe under a new request.
+_KEEP_ALIVE = 2.0
+
+
+@final
+class HttpTransport:
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str | None,
+        headers: Mapping[str, str] | None,
+        auth: httpx2.Auth | None,
+        ssl_context: ssl.SSLContext | None,
+        connect_timeout: float,
+    ) -> None:
+        _check_url(url)
+        # Compressed, a response could be any size once it is inflated.
+        fields = {**(headers or {}), "Accept-Encoding": "identity"}
+        if token is not None:
+            if auth is not None or "authorization" in map(str.lower, fields):
+                raise TypeError("pass only one of token, auth and an Authorization header")
+            if not isinstance(token, str) or not _HEADER_VALUE.fullmatch(token):
+                raise ValueError("token must be a str of printable ASCII; strip any line ending")
+            fields["Authorization"] = f"Bearer {token}"
+        for name, value in fields.items():
+            if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+                raise ValueError("the name of one of the headers is not a legal HTTP token")
+            if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
+                raise ValueError(f"the value of header {name!r} must be a str of printable ASCII")
+        if not isinstance(auth, httpx2.Auth | None):
+            raise TypeError("auth must be an httpx2.Auth; for a bearer token, pass token=")
+        if not isinstance(ssl_context, ssl.SSLContext | None):
+            raise TypeError("ssl_context must be an ssl.SSLContext")
+        self._url = url
+        self._make_client = partial(
+            HttpClient,
+            headers=fields,
+            auth=auth,
+            verify=ssl_context or True,
+            # A call's own deadline bounds it, and `max_in_flight` bounds the connections.
+            timeout=httpx2.Timeout(None, connect=connect_timeout),
+            limits=httpx2.Limits(
+                max_connections=None, max_keepalive_connections=32, keepalive_expiry=_KEEP_ALIVE
+            ),
+        )
+
+    @asynccontextmanager
+    async def open(self, on_lost: Callable[[str], None]) -> AsyncIterator[Any]:
+        inbox, received = anyio.create_memory_object_stream[SessionMessage | Exception]()
+        with inbox, received:
+            # In a thread, because it loads certificates.
+            client = await trio.to_thread.run_sync(self._make_client, inbox)
+            transport = streamable_http_client(
+                self._url,
+                http_client=client,
+                max_sse_event_size=MAX_MESSAGE_BYTES,
+                keep_open_on_network_error=True,
+            )
+            try:
+                async with transport as (incoming, outgoing), trio.open_nursery() as nursery:
+                    nursery.start_soon(_relay, incoming, inbox)
+                    with received:
+                        yield received, outgoing
+                    nursery.cancel_scope.cancel()
+            finally:
+                with trio.move_on_after(1, shield=True):
+                    await client.aclose()
+
+
+async def _relay(incoming: Any, inbox: Inbox) -> None:
+    with inbox, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+        async for message in incoming:
+            await inbox.send(message)
+
+
+def _check_url(url: str) -> None:
+    # No message repeats the URL, which may hold a key.
+    try:
+        parsed = httpx2.URL(url) if isinstance(url, str) else None
+    except httpx2.InvalidURL:
+        parsed = None
+    if parsed is None or parsed.scheme not in ("http", "https") or not parsed.host:
+        raise ValueError("url must be a str such as 'http://127.0.0.1:8000/mcp'")
+    if parsed.userinfo:
+        raise ValueError("a URL gets logged, so pass its credentials as token= or auth=")

@@ -1,0 +1,215 @@
+"""Keeps an SDK session open in a task of its own, so that its troubles reach no other task."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+from math import inf
+from typing import Any, Protocol, TypeVar, final
+
+import trio
+from mcp import Client, types
+from mcp.client import NotificationFilter, advertise
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+
+from agentlab.remote import wire
+from agentlab.remote.exchange import Exchange, Failure, Proof, explain, http_statuses
+from agentlab.remote.listing import screen_listing
+from agentlab.remote.progress import read_progress
+
+_logger = logging.getLogger("agentlab.remote")
+
+T = TypeVar("T")
+
+MAX_BACKOFF = 30.0
+_LAST_ANSWERS_TIMEOUT = 1.0
+
+
+class Transport(Protocol):
+    def open(self, on_lost: Callable[[str], None]) -> AbstractAsyncContextManager[Any]: ...
+
+
+@final
+class Link:
+    def __init__(
+        self,
+        name: str,
+        transport: Transport,
+        *,
+        legacy: bool,
+        rich_outcomes: bool,
+        connect_timeout: float,
+    ) -> None:
+        self.name = name
+        self._transport = transport
+        self._legacy = legacy
+        self._offers_extension = rich_outcomes
+        self.connect_timeout = connect_timeout
+
+        self.protocol_version = ""
+        self.instructions: str | None = None
+        self.offers_tools = False
+        self.settings: wire.Settings | None = None
+        self.end_reason: str | None = None
+        self.was_lost = False
+        self.tools_are_stale = trio.Event()
+        self.progress_routes: dict[str, Callable[[Any], None]] = {}
+
+        # Shielded, so that calls can still relay their cancels while everything is cancelled.
+        self._scope = trio.CancelScope(shield=True)
+        self._session: tuple[Client, trio.Nursery] | None = None
+        self._session_over = trio.Event()
+        self._waiting_for_session = trio.lowlevel.ParkingLot()
+        self._exchanges: set[Exchange[Any]] = set()
+
+    def close(self) -> None:
+        self._end("the connection was closed")
+        self._abandon_all()
+        self._scope.cancel()
+
+    def _end(self, reason: str) -> None:
+        self.end_reason = self.end_reason or reason
+        self._session_over.set()
+        self._waiting_for_session.unpark_all()
+
+    def _lose(self, reason: str) -> None:
+        # A later word from the transport is the better one: it has the exit status.
+        if self.end_reason is None or self.was_lost:
+            self.was_lost, self.end_reason = True, reason
+            self._end(reason)
+
+    def _abandon_all(self) -> None:
+        for exchange in list(self._exchanges):
+            exchange.abandon(self.end_reason or "its session has ended")
+
+    async def run(self, on_end: Callable[[], None]) -> None:
+        """Returns once the transport is shut down. `on_end` is called before that begins."""
+        statuses: list[int] = []
+        http_statuses.set(statuses)
+        try:
+            with self._scope:
+                while self.end_reason is None:
+                    await self._run_session(on_end)
+        except Exception as error:
+            if self.end_reason is None:
+                self._lose(explain(error, statuses))
+        finally:
+            self.close()
+            on_end()
+
+    async def _run_session(self, on_end: Callable[[], None]) -> None:
+        extension = advertise(wire.EXTENSION, {"versions": [wire.VERSION]})
+        unconnected = Client(
+            self._transport.open(self._lose),
+            mode="legacy" if self._legacy else "auto",
+            client_info=types.Implementation(name="agentlab", version=wire.own_version()),
+            extensions=[extension] if self._offers_extension else None,
+            middleware=[screen_listing, NotificationFilter(self._notice)],
+            # A result is data, and checking it could block the event loop.
+            validate_tool_results=False,
+            cache=None,
+        )
+        is_renewal = bool(self.protocol_version)
+        with trio.move_on_after(self.connect_timeout) as scope:
+            async with unconnected as client, trio.open_nursery() as nursery:
+                scope.deadline = inf
+                self._adopt(client, nursery)
+                if is_renewal:
+                    self.tools_are_stale.set()
+                await self._session_over.wait()
+                self._session = None
+                if self.end_reason is not None:
+                    on_end()
+                # What the server said last may still be on its way through the SDK.
+                with trio.move_on_after(_LAST_ANSWERS_TIMEOUT):
+                    for exchange in list(self._exchanges):
+                        await exchange.done.wait()
+                self._abandon_all()
+                scope.cancel()
+        if scope.cancelled_caught and not self._session_over.is_set():
+            self._lose(f"it did not answer within {self.connect_timeout:g} s")
+        if self.end_reason is None:
+            self._session_over = trio.Event()
+
+    def _adopt(self, client: Client, nursery: trio.Nursery) -> None:
+        capabilities = client.server_capabilities
+        self.protocol_version = client.protocol_version
+        self.instructions = client.instructions
+        self.offers_tools = capabilities.tools is not None
+        if self._offers_extension:
+            self.settings = wire.shared_settings(capabilities.extensions)
+        is_modern = client.protocol_version in MODERN_PROTOCOL_VERSIONS
+        if is_modern and capabilities.tools and capabilities.tools.list_changed:
+            nursery.start_soon(self._subscribe, client)
+        self._session = client, nursery
+        self._waiting_for_session.unpark_all()
+
+    async def _subscribe(self, client: Client) -> None:
+        http_statuses.set([])
+        delay = 0.25
+        while True:
+            began = trio.current_time()
+            with suppress(Exception):
+                async with client.listen(tools_list_changed=True) as changes:
+                    # Nothing is replayed, so a change may have been missed.
+                    self.tools_are_stale.set()
+                    async for _ in changes:
+                        self.tools_are_stale.set()
+            was_steady = trio.current_time() - began > MAX_BACKOFF
+            delay = 0.25 if was_steady else min(2 * delay, MAX_BACKOFF)
+            await trio.sleep(delay)
+
+    def _notice(self, message: Any) -> Any:
+        """Sees notifications in the order of the wire, so progress always precedes its answer."""
+        if message.method == "notifications/tools/list_changed":
+            self.tools_are_stale.set()
+        elif message.method == "notifications/progress":
+            route = self.progress_routes.get(str(message.params.get("progressToken")))
+            try:
+                if route is not None:
+                    route(read_progress(message.params, is_rich=self.settings is not None))
+            except ValueError:
+                _logger.warning("MCP server %r sent progress that is not strict JSON", self.name)
+            return None
+        return message
+
+    async def wait_ready(self) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while self.end_reason is None and (self._session is None or self._session_over.is_set()):
+            await self._waiting_for_session.park()
+        if self.end_reason is not None:
+            raise Failure(self.end_reason, Proof.NOT_RUN)
+
+    def start(self, request: Callable[[Client], Awaitable[T]]) -> Exchange[T]:
+        """Call it right after `wait_ready`."""
+        assert self._session is not None
+        client, nursery = self._session
+        exchange = Exchange(partial(request, client))
+        session_over = self._session_over
+
+        async def run() -> None:
+            try:
+                await exchange.run()
+            finally:
+                self._exchanges.discard(exchange)
+            if exchange.failure is not None and exchange.failure.is_session_gone:
+                session_over.set()
+
+        self._exchanges.add(exchange)
+        nursery.start_soon(run, name=f"agentlab request to {self.name}")
+        return exchange
+
+    async def request(self, request: Callable[[Client], Awaitable[T]]) -> T:
+        """Make a request that is safe to abandon. Raises `Failure`."""
+        for is_last_try in (False, True):
+            await self.wait_ready()
+            exchange = self.start(request)
+            try:
+                await exchange.done.wait()
+            finally:
+                exchange.abandon("it was no longer awaited")
+            if is_last_try or exchange.failure is None or not exchange.failure.is_session_gone:
+                break
+        return exchange.answer()

@@ -1,0 +1,113 @@
+"""Keeps a registry in step with one server's tool list."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Callable
+from typing import Any, final
+
+import trio
+
+from agentlab import Tool, ToolRegistry
+
+_logger = logging.getLogger("agentlab.remote")
+
+MAX_ALIAS_LENGTH = 64
+
+_ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
+
+# From an alias and a server's entry for a tool. Raises ValueError or TypeError for a bad entry.
+Build = Callable[[str, dict[str, Any]], Tool[..., Any]]
+
+
+def is_legal(alias: str) -> bool:
+    return 0 < len(alias) <= MAX_ALIAS_LENGTH and not _ILLEGAL.search(alias)
+
+
+@final
+class Mount:
+    def __init__(
+        self,
+        registry: ToolRegistry,
+        server: str,
+        *,
+        prefix: str,
+        wanted: frozenset[str] | None,
+        build: Build,
+    ) -> None:
+        self._registry = registry
+        self._server = server
+        self._prefix = prefix
+        self._wanted = wanted
+        self._build = build
+        # By the server's name for the tool: its entry as text, and what was made of that.
+        self._mounted: dict[str, tuple[str, Tool[..., Any]]] = {}
+        self._is_closed = False
+        self.skipped: dict[str, str] = {}
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return {name: each.name for name, (_, each) in self._mounted.items() if self._holds(each)}
+
+    def _holds(self, tool: Tool[..., Any]) -> bool:
+        return self._registry.get(tool.name) is tool
+
+    async def update(self, listing: dict[str, dict[str, Any]]) -> None:
+        """The registry changes in one step, so a cancel leaves it as it was."""
+        wanted = listing.keys() if self._wanted is None else self._wanted
+        skipped = dict.fromkeys(wanted - listing.keys(), "the server does not list it")
+        mounted: dict[str, tuple[str, Tool[..., Any]]] = {}
+        taken: set[str] = set()
+        # Tools keep their aliases; then names that need no change have the first claim.
+        for name in sorted(
+            wanted & listing.keys(),
+            key=lambda name: (name not in self._mounted, not is_legal(self._prefix + name), name),
+        ):
+            text = json.dumps(listing[name], sort_keys=True)
+            old_text, made = self._mounted.get(name, (None, None))
+            if made is None or text != old_text:
+                # Checking a schema takes a while, and there may be thousands.
+                await trio.lowlevel.checkpoint()
+                try:
+                    made = self._build(
+                        made.name if made else self._alias(name, taken), listing[name]
+                    )
+                except (ValueError, TypeError) as error:
+                    skipped[name] = str(error)[:500]
+                    continue
+            mounted[name] = text, made
+            taken.add(made.name)
+        if not self._is_closed:
+            self._commit(mounted, skipped)
+
+    def _alias(self, name: str, taken: set[str]) -> str:
+        plain = self._prefix + name
+        digest = hashlib.sha256(f"{self._server}/{name}".encode()).hexdigest()[:8]
+        marked = f"{_ILLEGAL.sub('_', plain)[: MAX_ALIAS_LENGTH - 9]}_{digest}"
+        for alias in (plain, marked):
+            if is_legal(alias) and alias not in taken and alias not in self._registry:
+                return alias
+        raise ValueError(f"its alias {marked!r} is taken")
+
+    def _commit(
+        self, mounted: dict[str, tuple[str, Tool[..., Any]]], skipped: dict[str, str]
+    ) -> None:
+        registry = self._registry
+        previous = {each.name: each for _, each in self._mounted.values() if self._holds(each)}
+        for name, (_, each) in list(mounted.items()):
+            if previous.pop(each.name, None) is not None or each.name not in registry:
+                registry.register(each, replace=True)
+            else:
+                skipped[name] = f"another tool has taken its alias {each.name!r}"
+        for alias in previous:
+            registry.unregister(alias)
+        for name, reason in skipped.items() - self.skipped.items():
+            _logger.warning("MCP server %r: skipped tool %r: %r", self._server, name[:200], reason)
+        self._mounted, self.skipped = mounted, skipped
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._commit({}, self.skipped)

@@ -1,0 +1,93 @@
+"""The client's side of the extension's two methods."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, final
+
+import msgspec
+from mcp import Client, types
+from pydantic import RootModel
+
+from agentlab import RemoteOutcome
+from agentlab.remote import wire
+from agentlab.remote.errors import RemoteError
+from agentlab.remote.link import Link
+
+_Fields = RootModel[dict[str, Any]]
+
+
+@final
+class RemoteCall(msgspec.Struct, frozen=True, kw_only=True):
+    """What a server knows about a call.
+
+    Attributes:
+        execution_id: That of the local call which this is about.
+        running: The work has not ended.
+        outcome: How the server settled the call, or None if it has not.
+        late: What the tool finally did, where that came too late to decide `outcome`.
+        result: What the tool returned, in time or late. None if it returned nothing.
+        result_dropped: There was a result, but it was too large to keep.
+    """
+
+    execution_id: str
+    running: bool
+    outcome: RemoteOutcome | None
+    late: RemoteOutcome | None
+    result: Any
+    result_dropped: bool
+
+
+def scope_of(account: str) -> str:
+    """Keeps local accounts apart on the server, and is the same on every connection."""
+    return _digest(account)[:32]
+
+
+def wire_call_id(call_id: str) -> str:
+    fits = 0 < len(call_id) <= wire.MAX_ID_LENGTH and call_id.isprintable()
+    return call_id if fits and not call_id.startswith("sha256:") else f"sha256:{_digest(call_id)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
+
+
+async def send_question(link: Link, method: str, question: wire.Question) -> dict[str, Any]:
+    async def request(client: Client) -> dict[str, Any]:
+        params = msgspec.to_builtins(question)
+        message = types.Request[dict[str, Any], str](method=method, params=params)
+        return (await client.session.send_request(message, _Fields)).root
+
+    return await link.request(request)
+
+
+def read_state(fields: object) -> tuple[wire.CallState, Any]:
+    """A call's state, and its result or None."""
+    try:
+        state = msgspec.convert(fields, wire.CallState)
+        return state, None if state.result_json is None else wire.from_json_text(state.result_json)
+    except ValueError as error:
+        raise RemoteError(f"its account of the call is malformed: {error}") from None
+
+
+async def ask(link: Link, question: wire.Question) -> RemoteCall | None:
+    """With a wait, keeps asking until the work has ended."""
+    while True:
+        match await send_question(link, wire.ASK, question):
+            case {"found": False}:
+                return None
+            case {"found": True, "attemptId": str(attempt_id), "call": fields}:
+                state, result = read_state(fields)
+            case _:
+                raise RemoteError("its answer is malformed")
+        if not state.running or not question.wait_seconds:
+            return RemoteCall(
+                execution_id=attempt_id,
+                running=state.running,
+                outcome=state.outcome,
+                late=state.late,
+                result=result,
+                result_dropped=state.result_dropped,
+            )
+        # A newer call may take over the call id meanwhile.
+        question = msgspec.structs.replace(question, attempt_id=attempt_id)

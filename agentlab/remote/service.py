@@ -1,0 +1,334 @@
+"""Answers MCP requests from a supervisor, whatever the transport."""
+
+from __future__ import annotations
+
+import logging
+import uuid
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, TypedDict, TypeVar, final
+
+import msgspec
+import trio
+from mcp import MCPError, types
+from mcp.server import NotificationOptions, Server, ServerRequestContext
+from mcp.server.models import InitializationOptions
+
+from agentlab import (
+    Call,
+    Cancellation,
+    Completion,
+    ErrorCode,
+    LateSettlement,
+    Outcome,
+    RemoteOutcome,
+    Report,
+    Signal,
+    Supervisor,
+)
+from agentlab.remote import wire
+from agentlab.remote.catalog import Catalog
+from agentlab.remote.checks import check_duration, check_limit, check_text, name_set
+from agentlab.remote.content import has_result, text_block, to_answer
+from agentlab.remote.ledger import Ledger, Record
+from agentlab.remote.progress import send_progress
+
+_logger = logging.getLogger("agentlab.remote")
+
+Context = ServerRequestContext[Any]
+M = TypeVar("M", wire.Ticket, wire.Question)
+
+HOUSEKEEPING_INTERVAL = 0.5
+PROGRESS_BUFFER = 1_000
+# Seconds that the last answers get to reach their clients.
+FLUSH_TIMEOUT = 2.0
+
+
+class ServeOptions(TypedDict, total=False):
+    name: str
+    instructions: str | None
+    tools: Iterable[str] | None
+    retention: float
+    max_retained_bytes: int
+    drain: float
+
+
+class _Server(Server[Any]):
+    def create_initialization_options(self, *args: Any, **kwargs: Any) -> InitializationOptions:
+        # The SDK's HTTP sessions call this with no arguments, so there is no other way in.
+        return super().create_initialization_options(NotificationOptions(tools_changed=True))
+
+
+@final
+class Service:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        account_of: Callable[[Context], str],
+        /,
+        *,
+        name: str = "agentlab",
+        instructions: str | None = None,
+        tools: Iterable[str] | None = None,
+        retention: float = 600.0,
+        max_retained_bytes: int = 16 * 2**20,
+        drain: float = 0.0,
+    ) -> None:
+        if not isinstance(supervisor, Supervisor):
+            raise TypeError(f"expected what open_supervisor gives, not {type(supervisor).__name__}")
+        check_text("name", name)
+        if instructions is not None:
+            check_text("instructions", instructions)
+        check_duration("retention", retention)
+        check_duration("drain", drain)
+        check_limit("max_retained_bytes", max_retained_bytes)
+        self._supervisor = supervisor
+        self._account_of = account_of
+        self._allowed = None if tools is None else name_set("tools", tools)
+        self._drain = drain
+        self._ledger = Ledger(retention, max_retained_bytes)
+        self._catalog = catalog = Catalog(supervisor.registry, self._allowed)
+        self._unsettled: set[Call] = set()
+        self._closing = Signal()
+        self._nursery: trio.Nursery
+
+        self.server = server = _Server(
+            name,
+            version=wire.own_version(),
+            instructions=instructions,
+            get_tool_input_schema=catalog.schema_of,
+            on_list_tools=catalog.list_tools,
+            on_call_tool=self._call_tool,
+            on_subscriptions_listen=catalog.listen,
+        )
+        settings = {"versions": [wire.VERSION], "retentionSeconds": retention}
+        server.extensions[wire.EXTENSION] = settings
+        server.add_request_handler(wire.ASK, types.RequestParams, self._ask)
+        server.add_request_handler(wire.CANCEL, types.RequestParams, self._cancel)
+        server.add_notification_handler(
+            "notifications/initialized", types.NotificationParams, catalog.inform_session
+        )
+
+    async def run(
+        self,
+        transport: Callable[[], Awaitable[None]],
+        *,
+        until: Callable[[], Awaitable[None]],
+        flush: Callable[[], Awaitable[None]],
+    ) -> None:
+        """Serve until `until` returns or this is cancelled. Then settle, `flush` and stop."""
+        # The transport has to outlive a cancel, to carry the last answers.
+        background = trio.CancelScope(shield=True)
+
+        async def work() -> None:
+            with background:
+                async with trio.open_nursery() as self._nursery:
+                    self._nursery.start_soon(self._keep_house)
+                    await transport()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(work)
+            try:
+                await until()
+            finally:
+                with trio.CancelScope(shield=True):
+                    await self._settle_all()
+                    self._catalog.listen.close()
+                    with trio.move_on_after(FLUSH_TIMEOUT):
+                        await flush()
+                background.cancel()
+
+    async def _keep_house(self) -> None:
+        while True:
+            await trio.sleep(HOUSEKEEPING_INTERVAL)
+            self._ledger.expire()
+            await self._catalog.announce_changes()
+
+    async def _settle_all(self) -> None:
+        self._closing.cancel()
+        calls = list(self._unsettled)
+        with trio.move_on_after(self._drain):
+            for call in calls:
+                await call.wait()
+        for call in calls:
+            call.cancel("the server is shutting down")
+        for call in calls:
+            await call.wait()
+
+    async def _call_tool(
+        self, context: Context, params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        account = self._account_of(context)
+        ticket = None
+        if _is_negotiated(context) and params.meta and wire.EXTENSION in params.meta:
+            ticket = _parse(params.meta.get(wire.EXTENSION), wire.Ticket)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        record = None if ticket is None else self._ledger.find(account, ticket)
+        if record is not None:  # The same request again, from a proxy perhaps.
+            await record.settled.wait()
+            return _rich_answer(record.state)
+
+        # A run of its own gives the call private channels for its progress and its late end.
+        run_id = f"mcp-{uuid.uuid4().hex}"
+        with ExitStack() as subscription:
+            events = subscription.enter_context(
+                self._supervisor.events(account=account, run_id=run_id, buffer=PROGRESS_BUFFER)
+            )
+            call = self._start(params, account, run_id, ticket)
+            call.on_settled(lambda _: subscription.close())
+            answer = None if ticket is None else self._follow(Record(account, ticket, call))
+            try:
+                await send_progress(context, events, call.execution_id, is_rich=bool(answer))
+                return await answer() if answer else _plain_answer(await call.wait())
+            except trio.Cancelled:
+                call.cancel("the client gave up")
+                if ticket is None:
+                    call.on_settled(partial(_withhold_if_overtaken, call))
+                raise
+
+    def _start(
+        self,
+        params: types.CallToolRequestParams,
+        account: str,
+        run_id: str,
+        ticket: wire.Ticket | None,
+    ) -> Call:
+        call = self._supervisor.start(
+            params.name,
+            params.arguments or {},
+            account=account,
+            run_id=run_id,
+            # A tool may use the id as an idempotency key, so two scopes must never share one.
+            call_id=None if ticket is None else f"{ticket.scope}/{ticket.call_id}",
+            timeout=None if ticket is None else ticket.timeout_seconds,
+            signal=self._closing if self._closing.cancelled else None,
+            allowed=self._allowed,
+        )
+        self._unsettled.add(call)
+        call.on_settled(lambda _: self._unsettled.discard(call))
+        return call
+
+    def _follow(self, record: Record) -> Callable[[], Awaitable[types.CallToolResult]]:
+        """Keep the record up to date, whether or not the request lasts. Gives its answer."""
+        call = record.call
+        assert call is not None
+        subscription = ExitStack()
+        diagnostics = subscription.enter_context(
+            self._supervisor.diagnostics(
+                account=call.account, run_id=call.run_id, buffer=float("inf")
+            )
+        )
+        self._ledger.add(record)
+        # The ledger may drop a large result, which the request is still owed.
+        answered = record.state
+
+        async def follow() -> None:
+            nonlocal answered
+            with subscription:
+                report = await call.wait()
+                running = report.outcome.completion is Completion.UNKNOWN
+                late = None if running else _late_end(call, diagnostics)
+                answered = record.state = _state_of(report, late, running=running)
+                record.settled.set()
+                if running:
+                    await call.finished()
+                    record.state = _state_of(report, _late_end(call, diagnostics), running=False)
+            record.call = None
+            self._ledger.retain(record)
+            record.ended.set()
+
+        async def answer() -> types.CallToolResult:
+            await record.settled.wait()
+            return _rich_answer(answered)
+
+        self._nursery.start_soon(follow, name=f"agentlab record {call.execution_id}")
+        return answer
+
+    def _find(self, context: Context) -> tuple[wire.Question, Record | None]:
+        if not _is_negotiated(context):
+            raise MCPError(types.METHOD_NOT_FOUND, f"advertise {wire.EXTENSION} to use this method")
+        question = _parse(context.params, wire.Question)
+        record = self._ledger.find(self._account_of(context), question)
+        return question, record if record and record.ticket.call_id == question.call_id else None
+
+    async def _ask(self, context: Context, params: types.RequestParams) -> dict[str, Any]:
+        question, record = self._find(context)
+        if record is None:
+            return {"found": False}
+        with trio.move_on_after(min(question.wait_seconds, wire.MAX_WAIT)):
+            await record.ended.wait()
+        state = msgspec.to_builtins(record.state)
+        return {"found": True, "attemptId": record.ticket.attempt_id, "call": state}
+
+    async def _cancel(self, context: Context, params: types.RequestParams) -> dict[str, Any]:
+        _, record = self._find(context)
+        if record is not None and record.call is not None:
+            record.call.cancel("the client cancelled")
+        return {"found": record is not None}
+
+
+def _is_negotiated(context: Context) -> bool:
+    capabilities = context.session.client_capabilities
+    return capabilities is not None and wire.shared_settings(capabilities.extensions) is not None
+
+
+def _parse(fields: object, kind: type[M]) -> M:
+    try:
+        message = msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise MCPError(types.INVALID_PARAMS, f"{wire.EXTENSION}: {error}") from None
+    if message.version != wire.VERSION:
+        raise MCPError(types.INVALID_PARAMS, f"{wire.EXTENSION}: use version {wire.VERSION}")
+    return message
+
+
+def _withhold_if_overtaken(call: Call, report: Report) -> None:
+    if report.outcome.cancellation is Cancellation.NONE:
+        call.withhold()
+
+
+def _late_end(
+    call: Call, diagnostics: trio.MemoryReceiveChannel[LateSettlement]
+) -> LateSettlement | None:
+    own = None
+    with suppress(trio.WouldBlock, trio.EndOfChannel):
+        while True:
+            late = diagnostics.receive_nowait()
+            outcome = late.outcome
+            # The supervisor logs only those that have no subscriber, and the host should know.
+            _logger.warning(
+                "tool %r (%s) of account %r ended late: %s",
+                *(outcome.tool, outcome.execution_id, outcome.account, outcome.status),
+            )
+            if outcome.execution_id == call.execution_id:
+                own = late
+    return own
+
+
+def _state_of(report: Report, late: LateSettlement | None, *, running: bool) -> wire.CallState:
+    last = late or report
+    text = wire.to_json_text(last.result) if has_result(last.outcome, last.result) else None
+    state = wire.CallState(running, _remote(report.outcome), late and _remote(late.outcome), text)
+    return state.without_result() if wire.utf8_size(text or "") > wire.MAX_RESULT_BYTES else state
+
+
+def _remote(outcome: Outcome) -> RemoteOutcome:
+    return RemoteOutcome(outcome.status, outcome.completion, outcome.cancellation, outcome.error)
+
+
+def _plain_answer(report: Report) -> types.CallToolResult:
+    error = report.outcome.error
+    if error is not None and error.code is ErrorCode.UNKNOWN_TOOL:
+        raise MCPError(types.INVALID_PARAMS, error.message)
+    return to_answer(report)
+
+
+def _rich_answer(state: wire.CallState) -> types.CallToolResult:
+    assert state.outcome is not None
+    error = state.outcome.error
+    return types.CallToolResult(
+        content=[] if error is None else [text_block(f"{error.code}: {error.message}")],
+        is_error=error is not None,
+        _meta={wire.EXTENSION: msgspec.to_builtins(state)},
+    )

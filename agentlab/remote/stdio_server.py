@@ -1,0 +1,135 @@
+"""Serves a supervisor's tools over standard input and output."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, Unpack, final
+
+import trio
+
+from agentlab import Supervisor
+from agentlab.remote.checks import check_text
+from agentlab.remote.lines import LineChannel
+from agentlab.remote.service import ServeOptions, Service
+
+_logger = logging.getLogger("agentlab.remote")
+
+T = TypeVar("T")
+
+
+async def serve_stdio(
+    supervisor: Supervisor,
+    *,
+    account: str = "default",
+    stream: trio.abc.Stream | None = None,
+    **options: Unpack[ServeOptions],
+) -> None:
+    """Serve one MCP client until it hangs up. Every call runs as `account`.
+
+    Cancelling this, like the client's hanging up, refuses new calls, gives the running ones `drain`
+    seconds, cancels the rest, and sends their answers. The stream is then closed.
+
+    Args:
+        stream: What to serve on. By default, `claim_stdio()`.
+    """
+    check_text("account", account)
+    service = Service(supervisor, lambda context: account, **options)
+    await trio.lowlevel.checkpoint_if_cancelled()
+    async with claim_stdio() if stream is None else stream as wire:
+        channel = LineChannel(wire)
+        hung_up = trio.Event()
+
+        async def pump(direction: Callable[[], Awaitable[None]]) -> None:
+            await direction()
+            hung_up.set()
+
+        async def transport() -> None:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(pump, channel.read)
+                nursery.start_soon(pump, channel.write)
+                server = service.server
+                await server.run(*channel.streams, server.create_initialization_options())
+
+        try:
+            await service.run(transport, until=hung_up.wait, flush=channel.wait_answered)
+        finally:
+            channel.close()
+        if channel.fault is not None:
+            _logger.error("hung up on the client: %s", channel.fault)
+
+
+def claim_stdio() -> trio.abc.Stream:
+    """Take standard input and output for the protocol, for the rest of this process's life.
+
+    From here on, whatever this process or its children print goes to standard error, and their
+    standard input is empty. Call it once, before importing code that may print.
+    """
+    incoming, outgoing = os.dup(0), os.dup(1)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # This also flushes what was printed earlier and is still buffered, now to standard error.
+        sys.stdout.reconfigure(line_buffering=True)
+    return _ThreadStream(_Descriptor(incoming), _Descriptor(outgoing))
+
+
+@final
+class _Descriptor:
+    """Blocking I/O in a thread. A terminal or a file cannot be made non-blocking safely."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self._limiter = trio.CapacityLimiter(1)
+        self._is_in_use = False
+        self._is_closed = False
+
+    async def use(self, operation: Callable[[int, Any], T], argument: object) -> T:
+        if self._is_closed:
+            raise trio.ClosedResourceError("the standard streams were closed")
+        self._is_in_use = True
+        try:
+            result = await trio.to_thread.run_sync(
+                operation, self._number, argument, abandon_on_cancel=True, limiter=self._limiter
+            )
+        except OSError as error:
+            self._is_in_use = False
+            raise trio.BrokenResourceError from error
+        self._is_in_use = False
+        return result
+
+    def close(self) -> None:
+        # An abandoned thread may still use the number, which must then never be given out again.
+        if not self._is_closed and not self._is_in_use:
+            os.close(self._number)
+        self._is_closed = True
+
+
+@final
+class _ThreadStream(trio.abc.Stream):
+    def __init__(self, incoming: _Descriptor, outgoing: _Descriptor) -> None:
+        self._incoming = incoming
+        self._outgoing = outgoing
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        return await self._incoming.use(os.read, max_bytes or 2**16)
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await self._outgoing.use(_write_all, memoryview(data))
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    async def aclose(self) -> None:
+        self._incoming.close()
+        self._outgoing.close()
+        await trio.lowlevel.checkpoint()
+
+
+def _write_all(descriptor: int, data: memoryview) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
