@@ -12,7 +12,7 @@ from rich.console import Console
 from benchmarks.options import parse_options
 from benchmarks.report import comparison
 from benchmarks.report.contents import report_tables
-from benchmarks.report.page import fill_tables
+from benchmarks.report.page import fill_tables, shows_plots
 from benchmarks.report.table import Table
 from benchmarks.report.targets import MISSED, NOT_MEASURED, judge_targets
 from benchmarks.results import Results, save
@@ -76,8 +76,9 @@ def _update_page(
     if results.failures:
         console.print(f"Left {page} as it was, because part of the run failed.", soft_wrap=True)
         return []
-    page.write_text(fill_tables(page.read_text(encoding="utf-8"), tables), encoding="utf-8")
-    return [page, *_draw(results, page.with_suffix(""))]
+    text = fill_tables(page.read_text(encoding="utf-8"), tables)
+    page.write_text(text, encoding="utf-8")
+    return [page, *_draw(results, page.with_suffix(""))] if shows_plots(text) else [page]
 
 
 def _compare(old: Results, new: Results, console: Console) -> bool:

@@ -17,7 +17,7 @@ from benchmarks import own_tool
 from benchmarks.environment import REPOSITORY, describe_environment
 from benchmarks.plan import FULL, GRACE, QUICK, SMOKE, Plan
 from benchmarks.report.contents import report_tables
-from benchmarks.report.page import BadPage, check_markers
+from benchmarks.report.page import BadPage, check_markers, shows_plots
 from benchmarks.results import Results, UnreadableResults, load
 from benchmarks.suite import SECTIONS, Section
 
@@ -107,6 +107,8 @@ def _count(text: str) -> int:
 def _sections(given: argparse.Namespace) -> dict[str, Section]:
     if given.saved and (given.sections or given.tool):
         raise _BadOption("--from measures nothing, so it takes no section and no --tool")
+    if given.trials and not given.tool:
+        raise _BadOption("--trials goes with --tool")
     for name in given.sections:
         if name not in SECTIONS:
             raise _BadOption(f"there is no section {name!r}; choose from {', '.join(SECTIONS)}")
@@ -136,13 +138,14 @@ def _own_tool(given: argparse.Namespace) -> own_tool.OwnTool:
 def _check_page(page: Path, *, is_partial: bool) -> None:
     if is_partial:
         raise _BadOption("--update-docs rewrites the whole page, so it needs every section")
-    if find_spec("matplotlib") is None:
-        raise _BadOption("--update-docs needs matplotlib: install the dependency group bench")
     empty = Results(plan="", grace=GRACE, environment=describe_environment())
     try:
-        check_markers(page.read_text(encoding="utf-8"), report_tables(empty))
+        text = page.read_text(encoding="utf-8")
+        check_markers(text, report_tables(empty))
     except (OSError, UnicodeDecodeError, BadPage) as error:
         raise _BadOption(f"cannot update {page}: {error}") from None
+    if shows_plots(text) and find_spec("matplotlib") is None:
+        raise _BadOption("the page's plots need matplotlib: install the dependency group bench")
 
 
 def _check_output(folder: Path) -> None:

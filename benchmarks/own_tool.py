@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -17,11 +19,13 @@ from agentlab import (
     Completion,
     Outcome,
     Status,
+    Supervisor,
     Tool,
     ToolRegistry,
     open_supervisor,
 )
 from benchmarks.experiment import Batch, Experiment, InvalidTrial, Side
+from benchmarks.latency.workloads import HANDLE
 from benchmarks.plan import Plan
 from benchmarks.results import AGENTLAB, Case, Finding
 
@@ -56,61 +60,84 @@ class OwnTool:
     trials: int | None
 
 
+@dataclass(frozen=True)
+class _Trial:
+    ending: str
+    released: float | None = None
+    stopped: float | None = None
+
+
 def experiments(own: OwnTool, plan: Plan) -> list[Experiment]:
-    measure = partial(trio.run, _measure, own, own.trials or plan.trials(100))
-    return [Experiment([Side(Case(own.tool.name, "handle"), AGENTLAB, measure)], rounds=1)]
+    measure = partial(_measure, own, own.trials or plan.trials(100))
+    return [Experiment([Side(Case(own.tool.name, HANDLE), AGENTLAB, measure)], rounds=1)]
 
 
-async def _measure(own: OwnTool, trials: int) -> Batch:
-    released: list[float] = []
-    stopped: list[float] = []
-    endings: Counter[str] = Counter()
-    run_in = own.tool.run_in
-    # Timed from its admission, because a task that holds the loop delays the news of its start.
-    starts_at_once = run_in is None and not (own.registry.permit or own.registry.fallback)
-    async with open_supervisor(own.registry, shutdown_grace=0) as supervisor:
-        for _ in range(trials):
-            with supervisor.events(account=_ACCOUNT) as events:
-                started_at = perf_counter()
-                call = supervisor.start(own.tool.name, own.arguments, account=_ACCOUNT)
-                await _wait_for_start(call, events)
-            if not starts_at_once:
-                started_at = perf_counter()
-            due = started_at + own.cancel_after
-            await trio.sleep(max(0, due - perf_counter()))
-            cancelled_at = perf_counter()
-            is_late = cancelled_at - due > _STALL
-            if is_late:
-                # Counting from the late cancel would hide the very delay that the tool caused.
-                cancelled_at = due
-            call.cancel()
-            outcome = (await call.wait()).outcome
-            released_at = perf_counter()
-            if outcome.completion is Completion.NOT_STARTED and outcome.error is not None:
-                raise InvalidTrial(f"the tool did not run: {outcome.error.message}")
-            has_ended_first = outcome.status is not Status.CANCELLED
-            if has_ended_first and not (is_late and outcome.duration > own.cancel_after):
-                endings[f"{ENDED_FIRST} ({outcome.status})"] += 1
-                await _wait_for_end(call, own.patience)
-                continue
-            released.append(released_at - cancelled_at)
-            if outcome.completion is Completion.SETTLED:
-                stopped.append(released_at - cancelled_at)
-            elif await _wait_for_end(call, own.patience):
-                stopped.append(perf_counter() - cancelled_at)
-            else:
-                endings[NEVER_STOPPED] += 1
-                # The times of those that did stop would pass for the whole story.
-                stopped.clear()
-                break
-            endings[HELD_THE_LOOP if is_late and run_in is None else _ending(outcome, run_in)] += 1
+def _measure(own: OwnTool, count: int) -> Batch:
+    # In a thread that can be left behind: a task that shields itself for good never lets Trio end.
+    outcome: Future[list[_Trial]] = Future()
+    thread = threading.Thread(target=trio.run, args=(_run_trials, own, count, outcome), daemon=True)
+    thread.start()
+    trials = outcome.result()
+    thread.join(own.patience)
 
+    endings = Counter(trial.ending for trial in trials)
     batch = Batch(findings=[_finding(ending, count) for ending, count in endings.items()])
-    if released:
+    if released := [trial.released for trial in trials if trial.released]:
         batch.samples["released"] = released
-    if stopped:
-        batch.samples["stopped"] = stopped
+    # If one never stopped, the times of the others would pass for the whole story.
+    if released and NEVER_STOPPED not in endings:
+        batch.samples["stopped"] = [trial.stopped for trial in trials if trial.stopped]
     return batch
+
+
+async def _run_trials(own: OwnTool, count: int, outcome: Future[list[_Trial]]) -> None:
+    trials: list[_Trial] = []
+    try:
+        async with open_supervisor(own.registry, shutdown_grace=0) as supervisor:
+            for _ in range(count):
+                trials.append(await _run_trial(own, supervisor))
+                if trials[-1].ending == NEVER_STOPPED:
+                    break
+            outcome.set_result(trials)
+    except BaseException as error:
+        if not outcome.done():
+            is_exit = not isinstance(error, Exception)
+            outcome.set_exception(InvalidTrial(f"the tool raised {error!r}") if is_exit else error)
+
+
+async def _run_trial(own: OwnTool, supervisor: Supervisor) -> _Trial:
+    run_in = own.tool.run_in
+    with supervisor.events(account=_ACCOUNT) as events:
+        started_at = perf_counter()
+        call = supervisor.start(own.tool.name, own.arguments, account=_ACCOUNT)
+        await _wait_for_start(call, events)
+    # A plain task counts from its admission: if it holds the loop, it delays the news of its start.
+    if run_in or own.registry.permit or own.registry.fallback:
+        started_at = perf_counter()
+    due = started_at + own.cancel_after
+    with trio.move_on_after(max(0, due - perf_counter())):
+        await call.wait()
+    cancelled_at = perf_counter()
+    has_held_the_loop = run_in is None and cancelled_at - due > _STALL
+    if has_held_the_loop:
+        # Counting from the late cancel would hide the very delay that the tool caused.
+        cancelled_at = due
+    call.cancel()
+    outcome = (await call.wait()).outcome
+    released = perf_counter() - cancelled_at
+
+    if outcome.completion is Completion.NOT_STARTED and outcome.error is not None:
+        raise InvalidTrial(f"the tool did not run: {outcome.error.message}")
+    stopped = released
+    if outcome.completion is Completion.UNKNOWN:
+        if not await _wait_for_end(call, own.patience):
+            return _Trial(NEVER_STOPPED, released)
+        stopped = perf_counter() - cancelled_at
+    if has_held_the_loop and outcome.duration > own.cancel_after:
+        return _Trial(HELD_THE_LOOP, released, stopped)
+    if outcome.status is not Status.CANCELLED:
+        return _Trial(f"{ENDED_FIRST} ({outcome.status})")
+    return _Trial(_ending(outcome, run_in), released, stopped)
 
 
 async def _wait_for_start(call: Call, events: trio.MemoryReceiveChannel[Any]) -> None:

@@ -23,7 +23,7 @@ MCP_SDK = "MCP SDK (no agent loop)"
 
 # Memory is in bytes, and the rest in seconds.
 Metric = Literal["released", "stopped", "cost", "memory", "import"]
-Round = Annotated[list[Annotated[float, msgspec.Meta(gt=0)]], msgspec.Meta(min_length=1)]
+Round = Annotated[list[Annotated[float, msgspec.Meta(gt=0, lt=1e15)]], msgspec.Meta(min_length=1)]
 
 
 class Case(msgspec.Struct, frozen=True, omit_defaults=True):

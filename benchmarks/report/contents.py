@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from benchmarks import own_tool
 from benchmarks.latency.workloads import SLEEPING
-from benchmarks.report.figures import cost_table, environment_table, findings_table, latency_table
+from benchmarks.report.figures import (
+    cost_table,
+    environment_table,
+    findings_table,
+    headline_table,
+    latency_table,
+)
 from benchmarks.report.losses import losses_table
 from benchmarks.report.table import Table
 from benchmarks.report.targets import targets_table
@@ -46,5 +52,6 @@ def report_tables(results: Results) -> dict[str, Table]:
         "tool-endings": Table("How it took the cancel", ["the tool", "in"], endings),
         "losses": losses_table(results),
         "environment": environment_table(results),
+        "headline": headline_table(results),
         "targets": targets_table(results),
     }

@@ -5,6 +5,8 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable
 
+import msgspec
+
 from benchmarks.quantiles import paired_ratios, summarize
 from benchmarks.report.table import NOT_AVAILABLE, Table, format_ratio, format_seconds, format_value
 from benchmarks.results import AGENTLAB, AGENTLAB_ON_SDK, SDK_RUNNER, Case, Results, Series
@@ -34,6 +36,20 @@ def latency_table(
         previous = released.case
     header = ["case", "runtime", "n", "released p50", "p99", "max", "stopped p50", "p99", "max"]
     return Table(title, header, rows)
+
+
+def headline_table(results: Results) -> Table:
+    """agentlab's rows for one call on an idle loop, which are short enough for a README."""
+    full = latency_table(
+        msgspec.structs.replace(
+            results, series=[each for each in results.series if each.runtime == AGENTLAB]
+        ),
+        "In short: agentlab, one call, idle",
+        "workloads",
+        lambda case: not case.busy,
+    )
+    rows = [[case.partition(",")[0], *figures] for case, _, *figures in full.rows]
+    return Table(full.title, ["workload", *full.header[2:]], rows)
 
 
 def _spread(series: Series) -> list[str]:

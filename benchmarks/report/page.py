@@ -27,6 +27,10 @@ def check_markers(page: str, known: Collection[str]) -> None:
             raise BadPage(f"the table {name!r} has no `<!-- end -->`")
 
 
+def shows_plots(page: str) -> bool:
+    return re.search(r"!\[.*\]\(.*/latency-[\w-]+\.png\)", page) is not None
+
+
 def fill_tables(page: str, tables: Mapping[str, Table]) -> str:
     """A table that the run lacks is emptied, so that no figure outlives its stated hardware."""
     check_markers(page, tables)
