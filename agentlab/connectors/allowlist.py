@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from glob import escape
 from urllib.parse import quote, unquote
 
-from agentlab.errors import ToolError
+from agentlab import ToolError
 
 METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE")
 

@@ -10,6 +10,8 @@ from typing import Self, Unpack, final
 
 import trio
 
+from agentlab import Signal
+from agentlab._checks import check_count, check_seconds
 from agentlab.connectors.accounts import Accounts, Auth
 from agentlab.connectors.credentials import check_text
 from agentlab.connectors.exchange import Exchange
@@ -20,8 +22,6 @@ from agentlab.connectors.options import (
     RequestOptions,
     SettingOptions,
     Settings,
-    check_count,
-    check_seconds,
 )
 from agentlab.connectors.outgoing import (
     DEFAULT_HEADERS,
@@ -33,7 +33,6 @@ from agentlab.connectors.pool import ConnectorStatistics, Pool
 from agentlab.connectors.response import Response
 from agentlab.connectors.tee import Branch, Tee
 from agentlab.connectors.urls import origin_of, parse_base_url, resolve
-from agentlab.signal import Signal
 
 
 @final

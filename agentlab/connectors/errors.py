@@ -6,7 +6,7 @@ import logging
 import traceback
 from typing import final
 
-from agentlab.errors import CancelRequested
+from agentlab import CancelRequested
 
 _logger = logging.getLogger("agentlab.connectors")
 

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from agentlab import Invocation, Tool, ToolDefinition, ToolError, create_outcome_tool
+from agentlab._checks import check_count
 from agentlab.connectors.allowlist import METHODS, Allowlist
 from agentlab.connectors.connector import BoundConnector, Connector
 from agentlab.connectors.errors import ConnectorCancelled, ConnectorError
-from agentlab.connectors.options import check_count
 from agentlab.connectors.presentation import present
-from agentlab.errors import ToolError
-from agentlab.tools.definition import ToolDefinition
-from agentlab.tools.invocation import Invocation
-from agentlab.tools.tool import Tool, create_outcome_tool
 
 
 def api_tool(

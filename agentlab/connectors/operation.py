@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 
 import trio
 
+from agentlab import Signal
 from agentlab.connectors.errors import ConnectorCancelled, ConnectorError, ConnectorTimeout, Fault
 from agentlab.connectors.options import Settings
-from agentlab.signal import Signal
 
 
 class Operation:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import AsyncIterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypedDict
+
+from agentlab._checks import check_count, check_seconds
 
 TimeoutScope = Literal["headers", "operation"]
 RetryPolicy = Literal["legacy", "safe"]
@@ -75,20 +76,6 @@ class Settings:
 
 
 _SETTING_NAMES = frozenset(field.name for field in fields(Settings))
-
-
-def check_seconds(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
-    if math.isnan(value) or value < 0:
-        raise ValueError(f"{name} must be zero or more seconds, not {value}")
-
-
-def check_count(name: str, value: object, *, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
 def check_choice(name: str, value: object, *choices: object) -> None:

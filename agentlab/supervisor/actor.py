@@ -12,7 +12,7 @@ import trio
 
 from agentlab.kernel.endings import Ending, exit_signal_in, is_acknowledgement
 from agentlab.kernel.pipeline import Pipeline
-from agentlab.outcomes import Report, Status
+from agentlab.outcomes import Completion, Report, Status
 from agentlab.signal import Signal
 from agentlab.supervisor.settlement import Message, Phase
 from agentlab.supervisor.threads import ToolThread, hand_over_gil
@@ -224,7 +224,9 @@ class Actor(Pipeline):
             if self.settlement is None:
                 with trio.CancelScope(shield=True):
                     await settled.wait()
-            if self.stop_status is None:  # The call had ended, and its owner will never know.
+            assert self.settlement is not None
+            has_run = self.settlement.outcome.completion is not Completion.NOT_STARTED
+            if has_run and self.stop_status is None:  # Its owner will never see that result.
                 self.runtime.post(Envelope(self, Message.WITHHOLD))
             raise
         assert self.settlement is not None

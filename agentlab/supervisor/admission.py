@@ -11,6 +11,7 @@ from typing import Any
 
 import trio
 
+from agentlab._checks import check_seconds
 from agentlab.kernel.endings import Ending
 from agentlab.kernel.pipeline import check_account, check_tool_name, execution_ids, unknown_tool
 from agentlab.kernel.registry import ToolRegistry
@@ -25,7 +26,6 @@ from agentlab.supervisor.runtime import Runtime
 from agentlab.supervisor.settlement import Phase
 from agentlab.supervisor.stalls import StallWatch, watched_tool
 from agentlab.supervisor.verdicts import circuit_open, overloaded
-from agentlab.tools.options import check_seconds
 
 # Inner calls may borrow their outer call's slots, so only this bounds a runaway recursion.
 MAX_NESTING = 32

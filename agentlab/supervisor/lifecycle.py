@@ -9,6 +9,7 @@ from typing import Any
 
 import trio
 
+from agentlab._checks import check_seconds
 from agentlab.kernel.registry import ToolRegistry
 from agentlab.kernel.requests import Fallback, Permit
 from agentlab.supervisor.actor import Envelope
@@ -19,7 +20,6 @@ from agentlab.supervisor.settlement import Message
 from agentlab.supervisor.slots import Limits
 from agentlab.supervisor.stalls import StallWatch
 from agentlab.supervisor.supervisor import Supervisor
-from agentlab.tools.options import check_seconds
 from agentlab.tools.tool import Tool
 
 _logger = logging.getLogger("agentlab")

@@ -10,9 +10,9 @@ from typing import Generic, TypeVar, final
 import msgspec
 import trio
 
+from agentlab._checks import check_count
 from agentlab.kernel.pipeline import check_account
 from agentlab.outcomes import CallAdmitted, Outcome
-from agentlab.tools.options import check_count
 from agentlab.tools.tool import is_async_callable
 
 T = TypeVar("T")

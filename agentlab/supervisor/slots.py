@@ -15,7 +15,7 @@ from typing import final
 import msgspec
 import trio
 
-from agentlab.tools.options import check_count
+from agentlab._checks import check_count
 from agentlab.tools.tool import ToolSpec
 
 # A pool is its name and size. Pools that accounts share come first, so they choose first.

@@ -8,8 +8,8 @@ from typing import Protocol, final
 
 import trio
 
+from agentlab._checks import check_seconds
 from agentlab.testing._trio_internals import has_idle_waiters
-from agentlab.testing.arguments import check_seconds
 from agentlab.testing.threads import POLL_INTERVAL, ThreadWatch
 
 

@@ -11,8 +11,8 @@ from typing import final
 
 import trio
 
-from agentlab.signal import Signal
-from agentlab.testing.arguments import check_count
+from agentlab import Signal
+from agentlab._checks import check_count
 
 _collectors: ContextVar[tuple[list[Gate], ...]] = ContextVar("gate collectors", default=())
 

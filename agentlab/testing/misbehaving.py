@@ -8,7 +8,7 @@ from typing import Any, Literal, final, get_args
 import trio
 
 from agentlab import Invocation, Tool, ToolDefinition, create_outcome_tool
-from agentlab.testing.arguments import check_seconds
+from agentlab._checks import check_seconds
 from agentlab.testing.gate import Gate
 
 Kind = Literal[

@@ -6,7 +6,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from agentlab.testing.arguments import check_count
+from agentlab._checks import check_count
 from agentlab.testing.plan import DEFAULT_MAX_STEPS, Plan
 from agentlab.testing.record import Record, summarize
 from agentlab.testing.results import Summary

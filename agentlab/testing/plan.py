@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from agentlab.testing.arguments import check_count, check_seconds
+from agentlab._checks import check_count, check_seconds
 
 DEFAULT_MAX_UNWIND = 10.0
 DEFAULT_MAX_STEPS = 100_000

@@ -18,7 +18,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from agentlab import Tool
-from agentlab.testing.arguments import check_seconds
+from agentlab._checks import check_seconds
 from agentlab.testing.misbehaving import KINDS, Kind, MisbehavingTool, check_kind
 
 __all__ = ["ToolBehaviour", "json_values", "poisoned_payloads", "tool_behaviours"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from agentlab.testing.arguments import check_count
+from agentlab._checks import check_count
 from agentlab.testing.plan import BEFORE_ENTRY, DEFAULT_MAX_STEPS, DEFAULT_MAX_UNWIND, Plan
 from agentlab.testing.record import Moment, Record, summarize
 from agentlab.testing.results import ScenarioFailure, Summary

@@ -1,4 +1,4 @@
-"""A tool's options, and the checks on numbers that the supervisor's options share."""
+"""A tool's options."""
 
 from __future__ import annotations
 
@@ -6,19 +6,7 @@ from typing import Any, Literal, TypedDict, final
 
 import msgspec
 
-
-def check_seconds(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
-    if not value >= 0:
-        raise ValueError(f"{name} must be zero or more seconds, not {value!r}")
-
-
-def check_count(name: str, value: object, *, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
+from agentlab._checks import check_count, check_seconds
 
 
 @final

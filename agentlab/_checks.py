@@ -1,0 +1,21 @@
+"""Checks of the options that every layer takes, so that misuse reads the same everywhere."""
+
+from __future__ import annotations
+
+import sys
+
+
+def check_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is out of the range of a float")
+    if not value >= 0:
+        raise ValueError(f"{name} must be zero or more seconds, not {value!r}")
+
+
+def check_count(name: str, value: object, *, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
