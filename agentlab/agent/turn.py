@@ -14,6 +14,10 @@ from agentlab.agent.offer import Offer
 from agentlab.agent.provider import Block
 from agentlab.agent.rendering import NEVER_STARTED, acceptance, error_result
 
+# Passes of the scheduler in which a call that is refused without a wait has settled: the actor's,
+# the supervisor's, and one as they may come after ours. A slower refusal is a background result.
+_PASSES_FOR_A_REFUSAL = 3
+
 
 @final
 class Turn:
@@ -36,10 +40,8 @@ class Turn:
         try:
             self._start(uses, offer, is_watched)
             if self._in_background:
-                # Lets the supervisor settle a call that it refused at admission. If it has not
-                # yet, the refusal reaches the model later, like any other background result.
-                await trio.lowlevel.checkpoint()
-                await trio.lowlevel.checkpoint()
+                for _ in range(_PASSES_FOR_A_REFUSAL):
+                    await trio.lowlevel.checkpoint()
             await self._wait()
         except BaseException:
             self.cancel()

@@ -5,11 +5,13 @@ import pytest
 import trio
 import trio.testing
 
-from agentlab import CallSettled, ProviderError, ToolError, tool
+from agentlab import CallSettled, ProviderError, ToolError, open_supervisor, tool
+from agentlab.agent import Agent
 from tests.agent.conversations import (
     FOUND,
     SEARCH,
     WEB_SEARCH,
+    Scripted,
     all_events,
     returning,
     tool_results,
@@ -272,6 +274,15 @@ async def test_a_refused_call_is_not_called_accepted(make_agent, fake, ask):
     assert len((await ask(agent, "Go.")).reports) == 1
     assert "INVALID_ARGUMENTS" in tool_results(agent.messages)[0]["content"]
     assert (len(agent.messages), agent.background_calls) == (4, [])
+
+
+async def test_a_prompt_denial_is_not_called_accepted(fake, ask):
+    tools = [returning(1, background=True)]
+    async with open_supervisor(tools, permit=lambda request: False) as supervisor:
+        for _ in range(20):  # Trio shuffles each pass.
+            agent = Agent(supervisor, Scripted([fake.tool_use("give")], []))
+            await ask(agent, "Go.")
+            assert "denied" in tool_results(agent.messages)[0]["content"]
 
 
 async def test_delivery_waits_for_an_open_native_call(make_agent, supervisor, fake, ask):
