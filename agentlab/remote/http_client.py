@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any, final
@@ -16,11 +17,17 @@ from mcp.shared.message import SessionMessage
 from agentlab.remote.exchange import http_statuses
 from agentlab.remote.wire import MAX_MESSAGE_BYTES
 
+_logger = logging.getLogger("agentlab.remote")
+
 Inbox = MemoryObjectSendStream[SessionMessage | Exception]
 
 _EVENT_STREAM = "text/event-stream"
 # Seconds that a server gets to end an event stream after the answer, to keep its connection.
 _STREAM_END_TIMEOUT = 0.05
+
+
+class AuthFailed(httpx2.RequestError):
+    pass
 
 
 class ResponseTooLarge(httpx2.RequestError):
@@ -38,15 +45,23 @@ class HttpClient(httpx2.AsyncClient):
         self._inbox = inbox
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        response = await super().send(request, **options)
-        if request.method != "POST":
-            return response
-        if (statuses := http_statuses.get(None)) is not None:
+        is_post = request.method == "POST"
+        try:
+            response = await super().send(request, **options)
+        except Exception as error:
+            if isinstance(error, httpx2.RequestError) or self.auth is None or not is_post:
+                raise
+            # Any other exception would make the SDK end the whole connection.
+            _logger.error("the auth of an MCP connection raised %s", type(error).__name__)
+            raise AuthFailed(type(error).__name__) from None
+        if is_post and (statuses := http_statuses.get(None)) is not None:
             statuses[:] = [response.status_code]
         headers = response.headers
         if headers.get("content-encoding", "identity").lower() != "identity":
             await response.aclose()
             raise ResponseCompressed("the server compressed a response unasked")
+        if not is_post:
+            return response
         is_stream = headers.get("content-type", "").lower().startswith(_EVENT_STREAM)
         if is_stream and response.status_code == 200:
             return await self._read_events(response)

@@ -118,8 +118,10 @@ class Link:
                 self._adopt(client, nursery)
                 if is_renewal:
                     self.tools_are_stale.set()
-                await self._session_over.wait()
-                self._session = None
+                try:
+                    await self._session_over.wait()
+                finally:
+                    self._session = None
                 if self.end_reason is not None:
                     on_end()
                 # What the server said last may still be on its way through the SDK.

@@ -32,6 +32,15 @@ def version(legacy):
     return "2025-11-25" if legacy else "2026-07-28"
 
 
+def hello(**capabilities):
+    params = {
+        "protocolVersion": "2025-11-25",
+        "capabilities": capabilities,
+        "clientInfo": {"name": "raw", "version": "1"},
+    }
+    return {"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": params}
+
+
 def scripted(**script):
     return [sys.executable, "-I", "-S", str(HERE / "scripted_server.py"), json.dumps(script)]
 

@@ -1,0 +1,77 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+import agentlab
+from agentlab.cli import main, serve
+from tests.remote.servers import SERVE, hello
+
+
+def test_nothing_that_is_printed_reaches_the_protocol():
+    calls = [
+        {"jsonrpc": "2.0", "id": name, "method": "tools/call", "params": {"name": name}}
+        for name in ("chatter", "chatter_in_worker")
+    ]
+    environment = {**os.environ, "CHATTER_AT_IMPORT": "1"}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(SERVE, env=environment, text=True, **pipes) as process:
+        answers = []
+        for message in (hello(), *calls):
+            print(json.dumps(message), file=process.stdin, flush=True)
+            answers.append(json.loads(process.stdout.readline())["result"])
+        rest, log = process.communicate()
+    assert [answer["content"][0]["text"] for answer in answers[1:]] == ["chatted", ""]
+    assert (rest, process.returncode) == ("", 0)
+    for source in ("the import", "print", "the descriptor", "a child", "a worker"):
+        assert f"from {source}" in log
+
+
+@pytest.fixture
+def refusal(monkeypatch, tmp_path):
+    """Runs the command in this process, expecting it to refuse in one line."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(serve, "load_registry", lambda target: agentlab.ToolRegistry())
+
+    def run(*arguments):
+        result = CliRunner().invoke(main, ["serve", "tools.py", *arguments])
+        assert result.exit_code == 2 and len(result.output.splitlines()) == 1, result.output
+        return result.output
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "tokens", "cause"),
+    [
+        ("--http tools.invalid:0", None, "needs authentication: pass --tokens FILE"),
+        ("--http localhost", None, "takes PORT or HOST:PORT"),
+        ("--http 99999", None, "port must be"),
+        ("--http 0 --timeout nan", None, "timeout must be"),
+        ("--allow-host a", None, "need --http"),
+        ("--http 0 --tokens t", "acme hunter2", "must hold a JSON object"),
+        ("--http 0 --tokens t", '{"acme": "hunter2 "}', "entry 1 needs"),
+        ("--http 0 --tokens t", '{"a": "hunter2", "b": "hunter2"}', "token of another account"),
+        ("--http 0 --tokens t --account a", '{"a": "hunter2"}', "leave out --account"),
+    ],
+)
+def test_bad_input_is_one_line_that_names_the_cause(refusal, tmp_path, arguments, tokens, cause):
+    (tmp_path / "t").write_text(tokens or "")
+    output = refusal(*arguments.split())
+    assert cause in output and "hunter2" not in output
+
+
+def test_a_port_in_use_is_named(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "in use" in refusal("--http", str(taken.getsockname()[1]))
+
+
+def test_a_missing_extra_is_named(refusal, monkeypatch):
+    monkeypatch.delattr(agentlab, "remote")
+    monkeypatch.delitem(sys.modules, "agentlab.remote")
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    assert "install agentlab-trio[mcp]" in refusal()
