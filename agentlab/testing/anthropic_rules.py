@@ -85,8 +85,9 @@ def _check_schema(schema: Any, where: str) -> None:
     )
     for name in schema.get("properties", ()):
         _require_match(name, "[a-zA-Z0-9_.-]{1,64}", f"{where}.properties")
+    dialect: Any = Draft202012Validator  # Its stubs do not allow the None below.
     try:
-        Draft202012Validator.check_schema(schema, format_checker=None)
+        dialect.check_schema(schema, format_checker=None)
     except SchemaError as error:
         raise Refusal(
             f"{where}: it must match JSON Schema draft 2020-12: {error.message}"
@@ -104,7 +105,7 @@ def check_messages(messages: Any, thoughts: Mapping[str, str]) -> None:
     open_native: set[str] = set()
     images = 0
     for role, blocks in _turns(messages):
-        calls = set()
+        calls: set[str] = set()
         for where, block in blocks:
             kind = block["type"]
             images += _check_block(block, where, thoughts)
