@@ -81,7 +81,11 @@ def _frame(event: dict[str, Any]) -> bytes:
 
 def _events(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
     usage = message["usage"]
-    opening = {"content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 0}}
+    opening: dict[str, Any] = {
+        "content": [],
+        "stop_reason": None,
+        "usage": {**usage, "output_tokens": 0},
+    }
     yield {"type": "message_start", "message": message | opening}
     yield {"type": "ping"}
     for index, block in enumerate(message["content"]):
@@ -104,7 +108,7 @@ def _split(block: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]
         case {"type": "text", "text": str(text)}:
             citations = block.get("citations") or ()
             deltas = [{"type": "citations_delta", "citation": each} for each in citations]
-            start = block | {"text": ""} | ({"citations": []} if citations else {})
+            start: dict[str, Any] = block | {"text": ""} | ({"citations": []} if citations else {})
             return start, deltas + _deltas("text_delta", "text", text)
         case {"type": "thinking", "thinking": str(thinking), "signature": str(signature)}:
             deltas = _deltas("thinking_delta", "thinking", thinking)
