@@ -18,6 +18,7 @@ from benchmarks.containment.checks import Check, equal
 from benchmarks.containment.procfs import alive_in_session, wait_until_dead
 from benchmarks.containment.worker_tools import EXIT_CODE
 
+REPOSITORY = Path(__file__).parents[2]
 PATIENCE = 90.0
 
 # The label, and the tool that the host runs once it has a call in every state.
@@ -27,9 +28,19 @@ EXITS = {
 }
 
 
-def run() -> list[Check]:
+def run(*, interrupts: int = 2_000, seed: int = 0) -> list[Check]:
     """Ctrl-C or a tool's SystemExit releases every waiter, and leaves no process behind."""
-    return trio.run(_end_all)
+    return [*trio.run(_end_all), _interrupt_anywhere(interrupts, seed)]
+
+
+def _interrupt_anywhere(interrupts: int, seed: int) -> Check:
+    command = [sys.executable, "-m", "benchmarks.containment.busy_host", str(interrupts), str(seed)]
+    name = "Ctrl-C at a random instruction: clean endings"
+    host = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    check = equal(name, int(host.stdout or 0), interrupts)
+    if not check.passed:
+        print(f"{name}, on the host's stderr:\n{host.stderr[:4000]}", file=sys.stderr)
+    return check
 
 
 async def _end_all() -> list[Check]:
@@ -45,7 +56,7 @@ async def _end_one(label: str, trigger: str, checks: list[Check]) -> None:
         # Its own session, which every process that it starts inherits, even as an orphan.
         host = await trio.lowlevel.open_process(
             [sys.executable, "-m", "benchmarks.containment.exit_host", trigger],
-            cwd=Path(__file__).parents[2],
+            cwd=REPOSITORY,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=errors,

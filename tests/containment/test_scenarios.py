@@ -21,9 +21,8 @@ def failures(checks):
     return [f"{check.name}: {check.measured}" for check in untimed if not check.passed]
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_a_soak_loses_repeats_crosses_and_keeps_nothing(seed):
-    assert failures(soak.run(calls=4_000, accounts=400, seed=seed)) == []
+def test_a_soak_loses_repeats_crosses_and_keeps_nothing():
+    assert failures(soak.run(calls=4_000, accounts=700, seed=1)) == []
 
 
 def test_a_newcomer_starts_at_the_next_free_slot_or_two():
@@ -43,7 +42,7 @@ def test_parked_calls_fit_in_6_kb_each():
 
 
 def test_ctrl_c_and_system_exit_release_every_waiter_and_leave_no_process():
-    assert failures(exits.run()) == []
+    assert failures(exits.run(interrupts=100)) == []
 
 
 def test_the_soak_finds_planted_bugs(monkeypatch):

@@ -54,6 +54,9 @@ def _audit_deliveries(entry: Entry, received: list[Event | LateSettlement]) -> F
     ]:
         if count != due:
             yield "lost" if count < due else "twice", f"{count} {what}, not {due}"
+    progress = [item.data for item in received if isinstance(item, CallProgress)]
+    if entry.outcomes[0].completion == "settled" and len(progress) != 1:
+        yield "twice" if progress else "lost", f"{len(progress)} progress events, not 1"
     if entry.times_entered > 1:
         yield "twice", "the handler ran again"
     if entry.left_unsettled:
@@ -65,7 +68,7 @@ def _audit_deliveries(entry: Entry, received: list[Event | LateSettlement]) -> F
     reports += [entry.report] if entry.report else []
     if any(report.outcome != entry.outcomes[0] for report in reports):
         yield "dishonest", "the caller, the events and the observer disagree"
-    payloads = [item.data for item in events if isinstance(item, CallProgress)]
+    payloads = progress.copy()
     results: list[Report | LateSettlement] = [*reports, *lates]
     for each in results:
         error = each.outcome.error

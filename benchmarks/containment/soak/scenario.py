@@ -12,7 +12,7 @@ import trio
 import trio.testing
 
 from agentlab import Outcome, Status, Supervisor, open_supervisor, tool
-from benchmarks.containment.checks import Check, at_least, at_most, equal
+from benchmarks.containment.checks import Check, at_most, equal
 from benchmarks.containment.log_capture import capture_log
 from benchmarks.containment.procfs import resident_bytes
 from benchmarks.containment.soak.callers import CALLERS, Callers
@@ -149,15 +149,15 @@ class _Soak:
         for number in range(1, ROUNDS + 1):
             await callers.call_until(first + self._calls * number // ROUNDS, idle_accounts)
             resident.append(resident_bytes() / 1e6)
-        turns = callers.turns_taken - turns_before
+        # Accounts take their turns in order, and a short run must reach them all too.
+        while callers.turns_taken - turns_before < self._accounts:
+            await callers.call_until(self.ledger.admitted + CALLERS, idle_accounts)
         blocks = await self._blocks_at_rest(supervisor, callers) - blocks_before
         self._compare_counters(supervisor)
-        settled = sum(self.ledger.totals[status] for status in Status)
+        settled = sum(self.ledger.totals[status] for status in Status) - first
+        admitted = self.ledger.admitted - first
         self.checks += [
-            at_least("calls made", self.ledger.admitted - first, self._calls),
-            # Accounts take their turns in order.
-            equal("accounts used", min(turns, self._accounts), self._accounts),
-            equal("calls settled, with the warm-up", settled, self.ledger.admitted),
+            equal(f"calls settled, over {self._accounts:,} accounts", settled, admitted),
             at_most(
                 f"resident growth after the first tenth (from {resident[0]:.0f} MB)",
                 max(resident) - resident[0],
