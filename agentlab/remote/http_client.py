@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any, final
 
@@ -63,11 +62,13 @@ class HttpClient(httpx2.AsyncClient):
         if not is_post:
             return response
         is_stream = headers.get("content-type", "").lower().startswith(_EVENT_STREAM)
-        if is_stream and response.status_code == 200:
-            return await self._read_events(response)
-        assert isinstance(response.stream, httpx2.AsyncByteStream)
-        response.stream = _BoundedBody(response.stream)
-        return response
+        try:
+            if is_stream and response.status_code == 200:
+                return await self._read_events(response)
+            return await _read_body(response)
+        finally:
+            with trio.CancelScope(shield=True):
+                await response.aclose()
 
     async def _read_events(self, response: httpx2.Response) -> httpx2.Response:
         """Deliver what precedes the answer, and hand the answer on as a plain response.
@@ -76,18 +77,14 @@ class HttpClient(httpx2.AsyncClient):
         generators, of each of which Trio warns.
         """
         answer, event_id, retry = None, "", None
-        try:
-            with trio.CancelScope() as scope, suppress(httpx2.RequestError, httpx2.SSEError):
-                async for event in httpx2.EventSource(response, max_event_size=MAX_MESSAGE_BYTES):
-                    event_id = event.id or event_id
-                    retry = retry if event.retry is None else event.retry
-                    is_message = event.event == "message" and event.data and answer is None
-                    if is_message and not await self._deliver(event.data):
-                        answer = event.data
-                        scope.relative_deadline = _STREAM_END_TIMEOUT
-        finally:
-            with trio.CancelScope(shield=True):
-                await response.aclose()
+        with trio.CancelScope() as scope, suppress(httpx2.RequestError, httpx2.SSEError):
+            async for event in httpx2.EventSource(response, max_event_size=MAX_MESSAGE_BYTES):
+                event_id = event.id or event_id
+                retry = retry if event.retry is None else event.retry
+                is_message = event.event == "message" and event.data and answer is None
+                if is_message and not await self._deliver(event.data):
+                    answer = event.data
+                    scope.relative_deadline = _STREAM_END_TIMEOUT
         if answer is None:
             # From an event id the SDK resumes. Without one it fails the request.
             kind, body = _EVENT_STREAM, f"id: {event_id}\nretry: {retry or ''}\ndata:\n\n"
@@ -115,18 +112,22 @@ class HttpClient(httpx2.AsyncClient):
         return True
 
 
-@final
-class _BoundedBody(httpx2.AsyncByteStream):
-    def __init__(self, body: httpx2.AsyncByteStream) -> None:
-        self._body = body
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        size = 0
-        async for chunk in self._body:
-            size += len(chunk)
-            if size > MAX_MESSAGE_BYTES:
-                raise ResponseTooLarge(f"the response exceeds {MAX_MESSAGE_BYTES:,} bytes")
-            yield chunk
-
-    async def aclose(self) -> None:
-        await self._body.aclose()
+async def _read_body(response: httpx2.Response) -> httpx2.Response:
+    """The SDK would read it whatever its size."""
+    body = bytearray()
+    # A cancel ends the generators behind this loop. An exception from the loop would drop them.
+    with trio.CancelScope() as scope:
+        async for chunk in response.aiter_bytes():
+            body += chunk
+            if len(body) > MAX_MESSAGE_BYTES:
+                scope.cancel()
+    if scope.cancel_called:
+        raise ResponseTooLarge(f"the response exceeds {MAX_MESSAGE_BYTES:,} bytes")
+    whole = httpx2.Response(
+        response.status_code,
+        headers=response.headers,
+        content=bytes(body),
+        request=response.request,
+    )
+    whole.next_request = response.next_request
+    return whole

@@ -45,6 +45,7 @@ class Mount:
         self._build = build
         # By the server's name for the tool: its entry as text, and what was made of that.
         self._mounted: dict[str, tuple[str, Tool[..., Any]]] = {}
+        self._disowned: set[str] = set()
         self._is_closed = False
         self.skipped: dict[str, str] = {}
 
@@ -96,14 +97,17 @@ class Mount:
         self, mounted: dict[str, tuple[str, Tool[..., Any]]], skipped: dict[str, str]
     ) -> None:
         registry = self._registry
-        previous = {each.name: each for _, each in self._mounted.values() if self._holds(each)}
+        held = self.aliases
+        # What the host took out or replaced, no server may put back.
+        self._disowned |= self._mounted.keys() - held.keys()
         for name, (_, each) in list(mounted.items()):
-            if previous.pop(each.name, None) is not None or each.name not in registry:
-                registry.register(each, replace=True)
+            if name in self._disowned or (name not in held and each.name in registry):
+                skipped[name] = "the host has removed or replaced it"
+                del mounted[name]
             else:
-                skipped[name] = f"another tool has taken its alias {each.name!r}"
-        for alias in previous:
-            registry.unregister(alias)
+                registry.register(each, replace=True)
+        for name in held.keys() - mounted.keys():
+            registry.unregister(held[name])
         for name, reason in skipped.items() - self.skipped.items():
             _logger.warning("MCP server %r: skipped tool %r: %r", self._server, name[:200], reason)
         self._mounted, self.skipped = mounted, skipped

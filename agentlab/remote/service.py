@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import uuid
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypedDict, TypeVar, final
 
@@ -18,11 +17,7 @@ from mcp.server.models import InitializationOptions
 from agentlab import (
     Call,
     Cancellation,
-    Completion,
     ErrorCode,
-    LateSettlement,
-    Outcome,
-    RemoteOutcome,
     Report,
     Signal,
     Supervisor,
@@ -30,11 +25,10 @@ from agentlab import (
 from agentlab.remote import wire
 from agentlab.remote.catalog import Catalog
 from agentlab.remote.checks import check_duration, check_limit, check_text, name_set
-from agentlab.remote.content import has_result, text_block, to_answer
+from agentlab.remote.content import to_answer
 from agentlab.remote.ledger import Ledger, Record
 from agentlab.remote.progress import send_progress
-
-_logger = logging.getLogger("agentlab.remote")
+from agentlab.remote.recording import Recording, rich_answer
 
 Context = ServerRequestContext[Any]
 M = TypeVar("M", wire.Ticket, wire.Question)
@@ -167,7 +161,7 @@ class Service:
         record = None if ticket is None else self._ledger.find(account, ticket)
         if record is not None:  # The same request again, from a proxy perhaps.
             await record.settled.wait()
-            return _rich_answer(record.state)
+            return rich_answer(record.state)
 
         # A run of its own gives the call private channels for its progress and its late end.
         run_id = f"mcp-{uuid.uuid4().hex}"
@@ -177,10 +171,13 @@ class Service:
             )
             call = self._start(params, account, run_id, ticket)
             call.on_settled(lambda _: subscription.close())
-            answer = None if ticket is None else self._follow(Record(account, ticket, call))
+            recording = None
+            if ticket is not None:
+                recording = Recording(self._supervisor, self._ledger, ticket, call)
+                self._nursery.start_soon(recording.run, name=f"agentlab record {call.execution_id}")
             try:
-                await send_progress(context, events, call.execution_id, is_rich=bool(answer))
-                return await answer() if answer else _plain_answer(await call.wait())
+                await send_progress(context, events, call.execution_id, is_rich=bool(recording))
+                return await recording.answer() if recording else _plain_answer(await call.wait())
             except trio.Cancelled:
                 call.cancel("the client gave up")
                 if ticket is None:
@@ -208,42 +205,6 @@ class Service:
         self._unsettled.add(call)
         call.on_settled(lambda _: self._unsettled.discard(call))
         return call
-
-    def _follow(self, record: Record) -> Callable[[], Awaitable[types.CallToolResult]]:
-        """Keep the record up to date, whether or not the request lasts. Gives its answer."""
-        call = record.call
-        assert call is not None
-        subscription = ExitStack()
-        diagnostics = subscription.enter_context(
-            self._supervisor.diagnostics(
-                account=call.account, run_id=call.run_id, buffer=float("inf")
-            )
-        )
-        self._ledger.add(record)
-        # The ledger may drop a large result, which the request is still owed.
-        answered = record.state
-
-        async def follow() -> None:
-            nonlocal answered
-            with subscription:
-                report = await call.wait()
-                running = report.outcome.completion is Completion.UNKNOWN
-                late = None if running else _late_end(call, diagnostics)
-                answered = record.state = _state_of(report, late, running=running)
-                record.settled.set()
-                if running:
-                    await call.finished()
-                    record.state = _state_of(report, _late_end(call, diagnostics), running=False)
-            record.call = None
-            self._ledger.retain(record)
-            record.ended.set()
-
-        async def answer() -> types.CallToolResult:
-            await record.settled.wait()
-            return _rich_answer(answered)
-
-        self._nursery.start_soon(follow, name=f"agentlab record {call.execution_id}")
-        return answer
 
     def _find(self, context: Context) -> tuple[wire.Question, Record | None]:
         if not _is_negotiated(context):
@@ -288,47 +249,8 @@ def _withhold_if_overtaken(call: Call, report: Report) -> None:
         call.withhold()
 
 
-def _late_end(
-    call: Call, diagnostics: trio.MemoryReceiveChannel[LateSettlement]
-) -> LateSettlement | None:
-    own = None
-    with suppress(trio.WouldBlock, trio.EndOfChannel):
-        while True:
-            late = diagnostics.receive_nowait()
-            outcome = late.outcome
-            # The supervisor logs only those that have no subscriber, and the host should know.
-            _logger.warning(
-                "tool %r (%s) of account %r ended late: %s",
-                *(outcome.tool, outcome.execution_id, outcome.account, outcome.status),
-            )
-            if outcome.execution_id == call.execution_id:
-                own = late
-    return own
-
-
-def _state_of(report: Report, late: LateSettlement | None, *, running: bool) -> wire.CallState:
-    last = late or report
-    text = wire.to_json_text(last.result) if has_result(last.outcome, last.result) else None
-    state = wire.CallState(running, _remote(report.outcome), late and _remote(late.outcome), text)
-    return state.without_result() if wire.utf8_size(text or "") > wire.MAX_RESULT_BYTES else state
-
-
-def _remote(outcome: Outcome) -> RemoteOutcome:
-    return RemoteOutcome(outcome.status, outcome.completion, outcome.cancellation, outcome.error)
-
-
 def _plain_answer(report: Report) -> types.CallToolResult:
     error = report.outcome.error
     if error is not None and error.code is ErrorCode.UNKNOWN_TOOL:
         raise MCPError(types.INVALID_PARAMS, error.message)
     return to_answer(report)
-
-
-def _rich_answer(state: wire.CallState) -> types.CallToolResult:
-    assert state.outcome is not None
-    error = state.outcome.error
-    return types.CallToolResult(
-        content=[] if error is None else [text_block(f"{error.code}: {error.message}")],
-        is_error=error is not None,
-        _meta={wire.EXTENSION: msgspec.to_builtins(state)},
-    )

@@ -180,6 +180,8 @@ async def test_an_auth_that_raises_fails_only_its_own_request(caplog):
     tokens = dict(TOKENS)
 
     class Vault(httpx2.Auth):
+        requires_response_body = True  # As in a flow that refreshes its token.
+
         def auth_flow(self, request):
             if not tokens:
                 raise LookupError("hunter2")

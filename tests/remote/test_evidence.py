@@ -1,14 +1,17 @@
 """What each thing that a server can say proves about a call."""
 
+import gc
 import json
 
 import pytest
 import trio
+import trio.testing
 
 from agentlab import Invocation, RemoteOutcome, ToolRegistry, open_supervisor, tool
 from agentlab.agent import Agent
-from agentlab.remote import forwarding, open_client, wire
-from agentlab.testing import Recorder, Reply
+from agentlab.remote import RemoteError, forwarding, http_client, open_client, wire
+from agentlab.testing import FaultServer, Recorder, Reply
+from tests.connectors import conftest as connector_fixtures
 from tests.remote.served_tools import PIXEL, add, hang
 from tests.remote.servers import (
     ACCOUNTS,
@@ -21,6 +24,8 @@ from tests.remote.servers import (
     start_and_see_running,
     verdict,
 )
+
+tls = connector_fixtures.tls
 
 SPEAKS_OURS = {wire.EXTENSION: {"versions": [1, 2]}}
 TEXT = {"type": "text", "text": "a"}
@@ -291,3 +296,43 @@ async def test_a_remote_image_reaches_the_model_as_an_image(fake_anthropic, rich
     [result] = fake_anthropic.requests[-1]["messages"][-1]["content"]
     source = {"type": "base64", "media_type": "image/png", "data": PIXEL}
     assert {"type": "image", "source": source} in result["content"]
+
+
+async def test_a_response_past_the_limit_fails_only_its_own_call(monkeypatch):
+    async with serving() as (_, url), mounted(url) as (supervisor, _):
+        monkeypatch.setattr(http_client, "MAX_MESSAGE_BYTES", 50_000)
+        outcome = (await supervisor.execute_with_outcome("echo", {"value": "x" * 200_000})).outcome
+        assert outcome.completion == "unknown" and "ResponseTooLarge" in outcome.error.message
+        assert await supervisor.execute("echo", {"value": "x"}) == "x"
+
+
+# The SDK reads a resumed stream itself, and drops its generators halfway.
+@pytest.mark.filterwarnings("ignore:Async generator:ResourceWarning")
+async def test_an_answer_is_resumed_after_its_stream_breaks(fault_server):
+    answer = json.dumps({"jsonrpc": "2.0", "id": 3, "result": {"content": [TEXT]}})
+    broken, resumed = "id: 7\nretry: 1\ndata:\n\n", f"data: {answer}\n\n"
+    fault_server.script("/mcp", *GREETING, event_stream(broken), event_stream(resumed))
+    async with mounted(f"{fault_server.url}/mcp", legacy=True) as (supervisor, _):
+        assert await supervisor.execute("pay") == "a"
+    assert fault_server.requests[-1].headers["last-event-id"] == "7"
+    gc.collect()
+    await trio.testing.wait_all_tasks_blocked()
+
+
+async def test_a_redirect_within_the_origin_is_followed(fault_server):
+    fault_server.script("/old", *[Reply(307, headers={"location": "/mcp"})] * 3)
+    fault_server.script("/mcp", *GREETING)
+    async with mounted(f"{fault_server.url}/old", legacy=True) as (_, far):
+        assert list(far.tools) == ["pay"]
+
+
+async def test_tls_and_headers_are_as_given(tls):
+    async with FaultServer(ssl_context=tls[0]) as server:
+        server.script("/mcp", *GREETING)
+        url, options = f"{server.url}/mcp", {"legacy": True, "headers": {"X-Key": "k"}}
+        with pytest.raises(RemoteError, match="ConnectError"):
+            async with mounted(url, **options):
+                pass
+        async with mounted(url, ssl_context=tls[1], **options) as (_, far):
+            assert list(far.tools) == ["pay"]
+        assert {request.headers["x-key"] for request in server.requests} == {"k"}

@@ -158,7 +158,7 @@ async def test_outcomes_cross_intact_between_our_own(transport, legacy, our_url)
         assert verdict(outcome.remote) == ("cancelled", "settled", "acknowledged")
 
         # A write that outlives its caller's deadline is found by asking.
-        options = {"account": "alice", "call_id": key, "timeout": 1}
+        options = {"account": "alice", "call_id": key, "timeout": 2}
         [call] = await start_and_see_running(supervisor, "write", key, **options)
         outcome = (await call.wait()).outcome
         assert verdict(outcome) == ("timed_out", "unknown", "requested")

@@ -38,8 +38,16 @@ async def test_a_local_tool_is_never_displaced_or_removed():
         assert registry.get("add") is add and far.tools["add"].startswith("add_")
         registry.register(echo, replace=True)
         await far.refresh()
-        assert "taken its alias" in far.skipped["echo"] and "echo" not in far.tools
+        assert "removed or replaced" in far.skipped["echo"] and "echo" not in far.tools
     assert list(registry) == [add, echo]
+
+
+async def test_a_tool_that_the_host_took_out_stays_out():
+    async with mounted(scripted(pages=[entries("read", "delete")])) as (supervisor, far):
+        supervisor.registry.unregister("delete")
+        for _ in range(2):
+            await far.refresh()
+            assert names_in(supervisor.registry) == ["read"] and "delete" in far.skipped
 
 
 async def test_one_bad_tool_does_not_lose_the_others(caplog):

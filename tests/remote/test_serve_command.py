@@ -1,15 +1,17 @@
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 
 import pytest
+import trio
 from click.testing import CliRunner
 
 import agentlab
 from agentlab.cli import main, serve
-from tests.remote.servers import SERVE, hello
+from tests.remote.servers import SERVE, hello, http_process, mounted, start_and_see_running
 
 
 def test_nothing_that_is_printed_reaches_the_protocol():
@@ -29,6 +31,42 @@ def test_nothing_that_is_printed_reaches_the_protocol():
     assert (rest, process.returncode) == ("", 0)
     for source in ("the import", "print", "the descriptor", "a child", "a worker"):
         assert f"from {source}" in log
+
+
+def test_the_library_call_takes_stdio_too_and_ends_with_its_input():
+    program = (
+        "import trio, agentlab, agentlab.remote\n"
+        "print('printed early')\n"
+        "async def main():\n"
+        "    async with agentlab.open_supervisor() as supervisor:\n"
+        "        await agentlab.remote.serve_stdio(supervisor, name='mine')\n"
+        "trio.run(main)\n"
+        "print('printed late')\n"
+    )
+    environment = {**os.environ, "PYTHONUNBUFFERED": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        input=json.dumps(hello()),
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert json.loads(done.stdout)["result"]["serverInfo"]["name"] == "mine"
+    assert done.stderr == "printed early\nprinted late\n"
+
+
+async def test_a_second_signal_does_not_wait_for_work_that_ignores_its_cancel():
+    with http_process([*SERVE, "--http", "0", "--retention", "5"]) as (process, url):
+        async with mounted(url) as (supervisor, far):
+            assert far.retention == 5
+            [call] = await start_and_see_running(supervisor, "write", "never")
+            process.terminate()
+            outcome = (await call.wait()).outcome
+            assert (outcome.completion, outcome.remote.status) == ("unknown", "cancelled")
+            assert process.poll() is None
+            process.terminate()
+            assert await trio.to_thread.run_sync(process.wait) == -signal.SIGTERM
 
 
 @pytest.fixture

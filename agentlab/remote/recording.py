@@ -1,0 +1,96 @@
+"""Follows a served call to the real end of its work, whether or not its request lasts."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import ExitStack, suppress
+from math import inf
+from typing import final
+
+import msgspec
+import trio
+from mcp import types
+
+from agentlab import Call, Completion, LateSettlement, Outcome, RemoteOutcome, Report, Supervisor
+from agentlab.remote import wire
+from agentlab.remote.content import has_result, text_block
+from agentlab.remote.ledger import Ledger, Record
+
+_logger = logging.getLogger("agentlab.remote")
+
+
+@final
+class Recording:
+    """Make one in the same step as its call, so that no late settlement is missed."""
+
+    def __init__(
+        self, supervisor: Supervisor, ledger: Ledger, ticket: wire.Ticket, call: Call
+    ) -> None:
+        self._ledger = ledger
+        self._call = call
+        self._subscription = ExitStack()
+        self._diagnostics = self._subscription.enter_context(
+            supervisor.diagnostics(account=call.account, run_id=call.run_id, buffer=inf)
+        )
+        self._record = Record(call.account, ticket, call)
+        ledger.add(self._record)
+        # Kept apart, because the ledger may drop a large result that the request is still owed.
+        self._at_settlement = self._record.state
+
+    async def run(self) -> None:
+        call, record = self._call, self._record
+        with self._subscription:
+            report = await call.wait()
+            running = report.outcome.completion is Completion.UNKNOWN
+            late = None if running else _late_end(call, self._diagnostics)
+            self._at_settlement = record.state = _state_of(report, late, running=running)
+            record.settled.set()
+            if running:
+                await call.finished()
+                record.state = _state_of(report, _late_end(call, self._diagnostics), running=False)
+        record.call = None
+        self._ledger.retain(record)
+        record.ended.set()
+
+    async def answer(self) -> types.CallToolResult:
+        await self._record.settled.wait()
+        return rich_answer(self._at_settlement)
+
+
+def rich_answer(state: wire.CallState) -> types.CallToolResult:
+    assert state.outcome is not None
+    error = state.outcome.error
+    return types.CallToolResult(
+        content=[] if error is None else [text_block(f"{error.code}: {error.message}")],
+        is_error=error is not None,
+        _meta={wire.EXTENSION: msgspec.to_builtins(state)},
+    )
+
+
+def _late_end(
+    call: Call, diagnostics: trio.MemoryReceiveChannel[LateSettlement]
+) -> LateSettlement | None:
+    own = None
+    with suppress(trio.WouldBlock, trio.EndOfChannel):
+        while True:
+            late = diagnostics.receive_nowait()
+            outcome = late.outcome
+            # The supervisor logs only those that have no subscriber, and the host should know.
+            _logger.warning(
+                "tool %r (%s) of account %r ended late: %s",
+                *(outcome.tool, outcome.execution_id, outcome.account, outcome.status),
+            )
+            if outcome.execution_id == call.execution_id:
+                own = late
+    return own
+
+
+def _state_of(report: Report, late: LateSettlement | None, *, running: bool) -> wire.CallState:
+    last = late or report
+    text = wire.to_json_text(last.result) if has_result(last.outcome, last.result) else None
+    state = wire.CallState(running, _remote(report.outcome), late and _remote(late.outcome), text)
+    return state.without_result() if wire.utf8_size(text or "") > wire.MAX_RESULT_BYTES else state
+
+
+def _remote(outcome: Outcome) -> RemoteOutcome:
+    return RemoteOutcome(outcome.status, outcome.completion, outcome.cancellation, outcome.error)
