@@ -19,3 +19,10 @@ def check_count(name: str, value: object, *, least: int = 1) -> None:
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def check_account(account: object) -> None:
+    if not isinstance(account, str):
+        raise TypeError(f"account must be a str, not {type(account).__name__}")
+    if not account:
+        raise ValueError("account must not be empty")

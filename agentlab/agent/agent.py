@@ -11,7 +11,8 @@ from typing import final
 import trio
 
 from agentlab import Call, Report, Supervisor
-from agentlab.agent.checks import check_supervisor, checked_account, checked_limit, checked_system
+from agentlab._checks import check_account, check_count
+from agentlab.agent.checks import check_supervisor, checked_system
 from agentlab.agent.conversation import Conversation, Settings
 from agentlab.agent.history import checked_content
 from agentlab.agent.hooks import BeforeLLM
@@ -56,6 +57,7 @@ class Agent:
     ) -> None:
         check_supervisor(supervisor)
         check_provider(provider)
+        check_account(account)
         if before_llm is not None and not callable(before_llm):
             raise TypeError(f"before_llm must be a function, not {type(before_llm).__name__}")
         if on_settled is not None and (
@@ -63,7 +65,9 @@ class Agent:
         ):
             raise TypeError(f"on_settled must be a plain, synchronous function, not {on_settled!r}")
         if max_result_chars is not None:
-            checked_limit("max_result_chars", max_result_chars)
+            check_count("max_result_chars", max_result_chars)
+        check_count("max_turns", max_turns)
+        check_count("max_queued_results", max_queued_results)
         settings = Settings(
             supervisor=supervisor,
             provider=provider,
@@ -71,11 +75,11 @@ class Agent:
             system=checked_system(system),
             before_llm=before_llm,
             on_settled=on_settled,
-            max_turns=checked_limit("max_turns", max_turns),
+            max_turns=max_turns,
             max_result_chars=max_result_chars,
-            max_queued_results=checked_limit("max_queued_results", max_queued_results),
+            max_queued_results=max_queued_results,
         )
-        self._conversation = Conversation(settings, checked_account(account), messages)
+        self._conversation = Conversation(settings, account, messages)
         self._run: Run | None = None
         self._thread_id: int | None = None
 
@@ -91,7 +95,8 @@ class Agent:
     def account(self, account: str) -> None:
         self._check_thread()
         old = self._conversation
-        if checked_account(account) != old.account:
+        check_account(account)
+        if account != old.account:
             run, self._run = self._run, None
             self._conversation = Conversation(old.settings, account, None)
             old.background.close()

@@ -12,8 +12,8 @@ import httpx2
 import trio
 
 from agentlab import ProviderError
+from agentlab._checks import check_count
 from agentlab.agent.assembly import MALFORMED, Assembly
-from agentlab.agent.checks import checked_limit
 from agentlab.agent.native_tools import CombinedTools
 from agentlab.agent.provider import ModelRequest, ModelResponse, NamedTool, Usage
 from agentlab.agent.sendable import checked_copy
@@ -63,9 +63,10 @@ class AnthropicProvider:
         self._native_tools = checked_copy("native_tools", list(native_tools))
         if not all(isinstance(tool, dict) and "type" in tool for tool in self._native_tools):
             raise ValueError("each native tool must be a dict with a 'type', in the API's format")
+        check_count("max_tokens", max_tokens)
         self._defaults = {
             "model": model,
-            "max_tokens": checked_limit("max_tokens", max_tokens),
+            "max_tokens": max_tokens,
             **(options or {}),
         }
         self._force_tool_choice = force_tool_choice

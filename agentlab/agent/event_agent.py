@@ -8,7 +8,8 @@ from typing import Any, final
 import msgspec
 
 from agentlab import Report, Signal, Supervisor
-from agentlab.agent.checks import check_supervisor, checked_account
+from agentlab._checks import check_account
+from agentlab.agent.checks import check_supervisor
 from agentlab.agent.filler import model_fallback
 from agentlab.agent.provider import Block, Provider
 from agentlab.agent.toolset import checked_names
@@ -45,7 +46,8 @@ class EventAgent:
         registered = [tool.name for tool in supervisor.registry]
         self._supervisor = supervisor
         self._fill = model_fallback(provider, system=system)
-        self._account = checked_account(account)
+        check_account(account)
+        self._account = account
         self._allowed = None if tools is None else checked_names(tools, registered)
 
     @property

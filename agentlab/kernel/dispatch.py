@@ -9,8 +9,9 @@ from typing import Any, final
 
 import trio
 
+from agentlab._checks import check_account
 from agentlab.kernel.endings import Ending
-from agentlab.kernel.pipeline import Pipeline, check_account, unknown_tool
+from agentlab.kernel.pipeline import Pipeline, unknown_tool
 from agentlab.kernel.requests import Fallback, Permit
 from agentlab.outcomes import Cancellation, Completion, Report
 from agentlab.signal import Signal

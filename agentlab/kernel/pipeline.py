@@ -51,13 +51,6 @@ def execution_ids() -> Iterator[str]:
     return map(f"{os.urandom(8).hex()}-".__add__, map(str, itertools.count(1)))
 
 
-def check_account(account: object) -> None:
-    if not isinstance(account, str):
-        raise TypeError(f"account must be a str, not {type(account).__name__}")
-    if not account:
-        raise ValueError("account must not be empty")
-
-
 def check_tool_name(name: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f"a tool's name must be a str, not {type(name).__name__}")

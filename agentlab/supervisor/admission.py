@@ -11,9 +11,9 @@ from typing import Any
 
 import trio
 
-from agentlab._checks import check_seconds
+from agentlab._checks import check_account, check_seconds
 from agentlab.kernel.endings import Ending
-from agentlab.kernel.pipeline import check_account, check_tool_name, execution_ids, unknown_tool
+from agentlab.kernel.pipeline import check_tool_name, execution_ids, unknown_tool
 from agentlab.kernel.registry import ToolRegistry
 from agentlab.kernel.requests import Fallback, check_hook
 from agentlab.outcomes import CallAdmitted, Status

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, final
 
-from agentlab.kernel.pipeline import check_account
+from agentlab._checks import check_account
 from agentlab.signal import Signal
 
 

@@ -10,8 +10,7 @@ from typing import Generic, TypeVar, final
 import msgspec
 import trio
 
-from agentlab._checks import check_count
-from agentlab.kernel.pipeline import check_account
+from agentlab._checks import check_account, check_count
 from agentlab.outcomes import CallAdmitted, Outcome
 from agentlab.tools.tool import is_async_callable
 

@@ -8,8 +8,9 @@ from typing import Any, TypedDict, Unpack, final
 
 import trio
 
+from agentlab._checks import check_account
 from agentlab.errors import ToolCallError
-from agentlab.kernel.pipeline import NO_ARGUMENTS, check_account, check_tool_name
+from agentlab.kernel.pipeline import NO_ARGUMENTS, check_tool_name
 from agentlab.kernel.registry import ToolRegistry
 from agentlab.kernel.requests import Fallback
 from agentlab.outcomes import (

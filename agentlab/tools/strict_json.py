@@ -12,7 +12,9 @@ MAX_VALUES = 1_000_000
 MAX_TEXT_BYTES = 64 * 1024 * 1024
 MAX_INT_DIGITS = 4_000
 
-_INT_BOUND = 10**MAX_INT_DIGITS
+_GREATEST_INT = 10**MAX_INT_DIGITS - 1
+_LEAST_INT = -_GREATEST_INT
+_SMALL = 1_000
 # Past this many values a payload is measured before it is copied, because a few shared lists
 # can stand for billions of values.
 _UNMEASURED_VALUES = 5_000
@@ -61,7 +63,19 @@ def snapshot(value: Any, *, allow_surrogates: bool = True) -> Any:
     Only exact types pass, so no code of the value's own ever runs.
     """
     kind = type(value)
-    if value is None or kind is bool or (kind is int and -_INT_BOUND < value < _INT_BOUND):
+    if kind is dict and len(value) < _SMALL:
+        # Most payloads are a few short strings and numbers, which no limit can touch.
+        copied = value.copy()
+        for key, item in copied.items():
+            item_kind = type(item)
+            if not (type(key) is str and key.isascii() and len(key) < _SMALL) or not (
+                (item_kind is str and item.isascii() and len(item) < _SMALL)
+                or (item_kind is int and _LEAST_INT <= item <= _GREATEST_INT)
+            ):
+                break
+        else:
+            return copied
+    elif value is None or kind is bool or (kind is int and _LEAST_INT <= value <= _GREATEST_INT):
         return value
     try:
         return _Copier(_UNMEASURED_VALUES, allow_surrogates).copy(value, 1)
@@ -119,7 +133,7 @@ class _Copier:
             # The commonest scalars are checked here to spare a call.
             if item_kind is str and item.isascii():
                 self.text_left -= len(item)
-            elif item_kind is not int or not -_INT_BOUND < item < _INT_BOUND:
+            elif item_kind is not int or not _LEAST_INT <= item <= _GREATEST_INT:
                 try:
                     copied[step] = self.copy(item, depth + 1)
                 except PayloadError as error:
@@ -139,7 +153,7 @@ class _Copier:
             if not isfinite(value):
                 raise PayloadError(f"the float {value} is not JSON")
         elif kind is int:
-            if not -_INT_BOUND < value < _INT_BOUND:
+            if not _LEAST_INT <= value <= _GREATEST_INT:
                 raise PayloadError(f"an int has more than {MAX_INT_DIGITS:,} digits")
         elif value is not None and kind is not bool:
             raise PayloadError(f"a value of type {kind.__name__} is not JSON")
