@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -23,6 +25,9 @@ _WIDTH_IN_A_FILE = 160
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse_options(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal that lacks "µ" must not cost the report of a long run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _WIDTH_IN_A_FILE
@@ -38,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, table in tables.items():
         if table.rows and (name != "targets" or verdicts != {NOT_MEASURED}):
             table.print(console)
-    has_regressed = options.earlier is not None and _compare(options.earlier, results, console)
+    fails_comparison = options.earlier is not None and _compare(options.earlier, results, console)
 
     if find_spec("matplotlib") is None:
         console.print("Skipped the plots: matplotlib is missing. It is in the group bench.")
@@ -51,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for failure in results.failures:
         console.print(f"Failed: {failure}", style="red", soft_wrap=True)
 
-    falls_short = MISSED in verdicts or has_regressed
+    falls_short = MISSED in verdicts or fails_comparison
     return 1 if results.failures or (options.check and falls_short) else 0
 
 
@@ -82,11 +87,11 @@ def _update_page(
 
 
 def _compare(old: Results, new: Results, console: Console) -> bool:
-    """Print the comparison, and say whether anything got worse."""
+    """Print the comparison, and say whether a check of it should fail."""
     changes = comparison.changes(old, new)
     if not changes:
         console.print("The two runs have no case in common, so there is nothing to compare.")
-        return False
+        return True
     comparison.comparison_table(changes).print(console)
     for caveat in comparison.caveats(old, new):
         console.print(caveat)

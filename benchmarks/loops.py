@@ -57,6 +57,11 @@ async def _trio_tasks() -> AsyncIterator[Spawn]:
 async def _asyncio_tasks() -> AsyncIterator[Spawn]:
     tasks: list[asyncio.Task[object]] = []
     async with asyncio.TaskGroup() as group:
-        yield lambda job: tasks.append(group.create_task(job()))
+
+        def spawn(job: Job) -> asyncio.Task[object]:
+            tasks.append(group.create_task(job()))
+            return tasks[-1]
+
+        yield spawn
         for task in tasks:
             task.cancel()

@@ -85,7 +85,7 @@ class Environment(msgspec.Struct, frozen=True):
 class Results(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     plan: str
-    grace: float
+    grace: Annotated[float, msgspec.Meta(ge=0, lt=1e15)]
     environment: Environment
     duration: float = 0.0
     skipped: list[str] = []
@@ -122,7 +122,7 @@ def load(path: Path) -> Results:
         raise UnreadableResults(f"{path} is not JSON: {error}") from None
     if not isinstance(document, dict) or "format_version" not in document:
         raise UnreadableResults(f"{path} is not a results file: it has no format_version")
-    if document["format_version"] != FORMAT_VERSION:
+    if isinstance(document["format_version"], int) and document["format_version"] != FORMAT_VERSION:
         raise UnreadableResults(
             f"{path} has format version {document['format_version']!r}, and this suite reads "
             f"version {FORMAT_VERSION}: measure again with this suite"

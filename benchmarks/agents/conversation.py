@@ -26,6 +26,9 @@ class Setup:
     # Some loops need a store to keep a history. They pay for it only where it is examined.
     keeps_history: bool = False
     streams: bool = False
+    # Only agentlab has accounts.
+    cancels_by_account: bool = False
+    beside_busy_account: bool = False
 
     def as_async(self) -> Callable[..., Coroutine[Any, Any, Any]]:
         """For the loops whose deadlines take only async tools."""

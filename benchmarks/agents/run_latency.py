@@ -11,8 +11,9 @@ from benchmarks.agents.conversation import Conversation, Script, Setup
 from benchmarks.agents.roster import Contender
 from benchmarks.experiment import Side
 from benchmarks.latency.harness import Fire, Launch, latency_side
+from benchmarks.latency.scoped_callers import start_in_scope
 from benchmarks.latency.trial import Trial
-from benchmarks.latency.workloads import AGENT_TURN
+from benchmarks.latency.workloads import ACCOUNT, AGENT_TURN, SCOPE
 from benchmarks.loops import background_tasks, fail_after, new_event
 from benchmarks.results import Case
 
@@ -31,7 +32,12 @@ async def _open(contender: Contender, case: Case) -> AsyncIterator[Launch]:
             await new_event().wait()
         return "woken"
 
-    setup = Setup(sleep, streams=case.workload != AGENT_TURN)
+    setup = Setup(
+        sleep,
+        streams=case.workload != AGENT_TURN,
+        cancels_by_account=case.trigger == ACCOUNT,
+        beside_busy_account=case.busy,
+    )
     async with contender.load()(setup) as converse, background_tasks() as spawn:
 
         def launch(trial: Trial) -> Fire:
@@ -42,6 +48,8 @@ async def _open(contender: Contender, case: Case) -> AsyncIterator[Launch]:
             else:
                 conversations = [converse(Script(trial.size))]
             trial.unreleased = len(conversations)
+            if case.trigger == SCOPE:
+                return start_in_scope(spawn, [each.ask for each in conversations], trial)
             for conversation in conversations:
                 spawn(partial(_ask, conversation, trial))
 

@@ -19,6 +19,8 @@ from benchmarks.agents.conversation import (
     Setup,
 )
 from benchmarks.agents.messages_format import read_history, tool_use_blocks
+from benchmarks.latency.on_agentlab import start_busy_account
+from benchmarks.loops import background_tasks
 
 
 class _ScriptedProvider:
@@ -40,16 +42,16 @@ class _Conversation(Conversation):
         self,
         agent: Agent,
         script: Script,
-        streams: bool,
+        setup: Setup,
         late: trio.MemoryReceiveChannel[LateSettlement],
     ) -> None:
         self._agent = agent
         self._script = script
-        self._streams = streams
+        self._setup = setup
         self._late = late
 
     async def ask(self) -> None:
-        if not self._streams:
+        if not self._setup.streams:
             await self._agent.run("go")
             return
         async with self._agent.stream("go") as events:
@@ -58,7 +60,10 @@ class _Conversation(Conversation):
                     self._script.note_text()
 
     def cancel(self) -> None:
-        self._agent.cancel()
+        if self._setup.cancels_by_account:
+            self._agent.account = "another"
+        else:
+            self._agent.cancel()
 
     def late_results(self) -> list[str]:
         with suppress(trio.WouldBlock):
@@ -71,10 +76,12 @@ async def open_agents(
     setup: Setup, provider_for: Callable[[Script], Provider]
 ) -> AsyncIterator[NewConversation]:
     work = tool(name=TOOL_NAME, description=TOOL_DESCRIPTION, timeout=setup.timeout)(setup.function)
-    async with open_supervisor([work]) as supervisor:
+    async with open_supervisor([work]) as supervisor, background_tasks() as spawn:
+        if setup.beside_busy_account:
+            start_busy_account(supervisor, spawn)
         with supervisor.diagnostics(account="default") as late:
             yield lambda script: _Conversation(
-                Agent(supervisor, provider_for(script)), script, setup.streams, late
+                Agent(supervisor, provider_for(script)), script, setup, late
             )
 
 

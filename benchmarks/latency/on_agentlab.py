@@ -14,9 +14,11 @@ from benchmarks.bare import add
 from benchmarks.experiment import InvalidTrial
 from benchmarks.latency import workloads
 from benchmarks.latency.harness import BUSY_CALLERS, Fire, Launch
+from benchmarks.latency.scoped_callers import start_in_scope
 from benchmarks.latency.spinner import spin
 from benchmarks.latency.trial import Trial
 from benchmarks.latency.witness import shared_witness
+from benchmarks.loops import Spawn
 from benchmarks.results import Case
 
 _ACCOUNT = "measured"
@@ -73,9 +75,8 @@ class _Stage:
             arguments = {"port": shared_witness().port, "token": trial.token}
         trigger = self._case.trigger
         if trigger == workloads.SCOPE:
-            scope = trio.CancelScope()
-            self._nursery.start_soon(_execute_in_scope, supervisor, arguments, trial, scope)
-            return scope.cancel
+            execute = partial(supervisor.execute_with_outcome, "work", arguments, account=_ACCOUNT)
+            return start_in_scope(self._nursery.start_soon, [execute] * trial.size, trial)
 
         signal = Signal()
         start = partial(supervisor.start, "work", arguments, account=_ACCOUNT)
@@ -99,24 +100,14 @@ async def _wait_for(call: Call, trial: Trial) -> None:
     trial.note_release()
 
 
-async def _execute_in_scope(
-    supervisor: Supervisor, arguments: dict[str, Any], trial: Trial, scope: trio.CancelScope
-) -> None:
-    async def caller() -> None:
-        try:
-            await supervisor.execute_with_outcome("work", arguments, account=_ACCOUNT)
-        finally:
-            trial.note_release()
+def start_busy_account(supervisor: Supervisor, spawn: Spawn) -> None:
+    async def keep_calling() -> None:
+        while True:
+            await supervisor.execute("add", {"a": 1, "b": 2}, account="busy")
 
-    with scope:
-        async with trio.open_nursery() as callers:
-            for _ in range(trial.size):
-                callers.start_soon(caller)
-
-
-async def _keep_busy(supervisor: Supervisor) -> None:
-    while True:
-        await supervisor.execute("add", {"a": 1, "b": 2}, account="busy")
+    supervisor.registry.register(tool(add))
+    for _ in range(BUSY_CALLERS):
+        spawn(keep_calling)
 
 
 async def park() -> None:
@@ -135,7 +126,7 @@ async def open_agentlab(case: Case) -> AsyncIterator[Launch]:
         # The thread limits are lifted, so that every call is in flight and none is queued.
         supervisor = await stack.enter_async_context(
             open_supervisor(
-                [tool(add), tool(park)],
+                [tool(park)],
                 connectors=connectors,
                 max_threads=None,
                 max_threads_per_account=None,
@@ -146,8 +137,8 @@ async def open_agentlab(case: Case) -> AsyncIterator[Launch]:
         supervisor.registry.register(stage.work_tool())
         for _ in range(case.bystanders):
             supervisor.start("park", {}, account="bystander")
-        for _ in range(BUSY_CALLERS if case.busy else 0):
-            nursery.start_soon(_keep_busy, supervisor)
+        if case.busy:
+            start_busy_account(supervisor, nursery.start_soon)
 
         yield partial(stage.launch, supervisor)
 

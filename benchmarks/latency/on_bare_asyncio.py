@@ -10,6 +10,7 @@ from functools import partial
 from benchmarks.bare import add
 from benchmarks.latency.bare_work import Work, open_bare_work
 from benchmarks.latency.harness import BUSY_CALLERS, Fire, Launch
+from benchmarks.latency.scoped_callers import start_in_scope
 from benchmarks.latency.trial import Trial
 from benchmarks.latency.workloads import SCOPE
 from benchmarks.loops import background_tasks
@@ -26,7 +27,7 @@ async def open_bare_asyncio(case: Case) -> AsyncIterator[Launch]:
 
         def launch(trial: Trial) -> Fire:
             if case.trigger == SCOPE:
-                return group.create_task(_call_in_group(work, trial)).cancel
+                return start_in_scope(spawn, [partial(work, trial)] * trial.size, trial)
             call = work if trial.due is None else partial(_with_timeout, work)
             tasks = [asyncio.create_task(call(trial)) for _ in range(trial.size)]
             for task in tasks:
@@ -54,18 +55,6 @@ async def _wait_for(task: asyncio.Task[None], trial: Trial) -> None:
     with suppress(asyncio.CancelledError, TimeoutError):
         await task
     trial.note_release()
-
-
-async def _call_in_group(work: Work, trial: Trial) -> None:
-    async def caller() -> None:
-        try:
-            await work(trial)
-        finally:
-            trial.note_release()
-
-    async with asyncio.TaskGroup() as callers:
-        for _ in range(trial.size):
-            callers.create_task(caller())
 
 
 async def _keep_busy() -> None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from math import inf
 
 import trio
 
 from benchmarks.bare import BareCall, add
-from benchmarks.latency.bare_work import Work, open_bare_work
+from benchmarks.latency.bare_work import open_bare_work
 from benchmarks.latency.harness import BUSY_CALLERS, Fire, Launch
+from benchmarks.latency.scoped_callers import start_in_scope
 from benchmarks.latency.trial import Trial
 from benchmarks.latency.workloads import SCOPE
 from benchmarks.results import Case
@@ -22,9 +24,9 @@ async def open_bare_trio(case: Case) -> AsyncIterator[Launch]:
 
         def launch(trial: Trial) -> Fire:
             if case.trigger == SCOPE:
-                scope = trio.CancelScope()
-                nursery.start_soon(_call_in_scope, work, trial, scope)
-                return scope.cancel
+                # With no handle to keep, Trio needs no second task: the caller does the work.
+                in_caller = partial(work, trial)
+                return start_in_scope(nursery.start_soon, [in_caller] * trial.size, trial)
             calls = [
                 BareCall(nursery, work, trial, timeout=trial.time_left() or inf)
                 for _ in range(trial.size)
@@ -49,20 +51,6 @@ async def open_bare_trio(case: Case) -> AsyncIterator[Launch]:
 async def _wait_for(call: BareCall, trial: Trial) -> None:
     await call.done.wait()
     trial.note_release()
-
-
-async def _call_in_scope(work: Work, trial: Trial, scope: trio.CancelScope) -> None:
-    # With no handle to keep, Trio needs no second task: the caller runs the work itself.
-    async def caller() -> None:
-        try:
-            await work(trial)
-        finally:
-            trial.note_release()
-
-    with scope:
-        async with trio.open_nursery() as callers:
-            for _ in range(trial.size):
-                callers.start_soon(caller)
 
 
 async def _keep_busy(nursery: trio.Nursery) -> None:

@@ -81,7 +81,7 @@ def _in_flight(results: Results) -> Figure | None:
     panels = {title: panel for title, panel in panels.items() if panel}
     if not panels:
         return None
-    title = "Latency against calls in flight: p50, shaded up to the slowest release"
+    title = "Latency against calls in flight: lines are p50, and crosses the p99 of the release"
     figure, grid = _figure(title, list(panels.values()), columns=2)
     for axes, (title, panel) in zip(grid, panels.items(), strict=True):
         for runtime, metric in dict.fromkeys((each.runtime, each.metric) for each in panel):
@@ -93,9 +93,9 @@ def _in_flight(results: Results) -> Figure | None:
             sizes, colour = sorted(points), _COLOURS[runtime]
             medians = [points[size].p50 for size in sizes]
             axes.plot(sizes, medians, color=colour, linestyle=_LINES[metric][0], marker=".")
+            tails = {size: points[size].p99 for size in sizes if points[size].p99}
             if metric == "released":
-                worst = [points[size].worst for size in sizes]
-                axes.fill_between(sizes, medians, worst, color=colour, alpha=0.12, linewidth=0)
+                axes.plot(list(tails), list(tails.values()), "x", color=colour, markersize=5)
         axes.set_title(title, fontsize=11)
         axes.set(xscale="log", yscale="log", xlabel="calls in flight")
         axes.xaxis.set_major_formatter("{x:,.0f}")

@@ -9,7 +9,15 @@ from benchmarks.agents.roster import IN_PROCESS, MCP_SDK, ON_THE_SDK, Contender
 from benchmarks.agents.run_latency import run_latency_side
 from benchmarks.agents.turn_cost import STREAMED_TURN, TURN, turn_side
 from benchmarks.experiment import Experiment, Skipped
-from benchmarks.latency.workloads import AGENT_STREAM, AGENT_TURN, DEADLINE, HANDLE, HTTP_STREAM
+from benchmarks.latency.workloads import (
+    ACCOUNT,
+    AGENT_STREAM,
+    AGENT_TURN,
+    DEADLINE,
+    HANDLE,
+    HTTP_STREAM,
+    SCOPE,
+)
 from benchmarks.plan import Plan
 from benchmarks.results import Case
 
@@ -41,5 +49,10 @@ def experiments(plan: Plan) -> Iterator[Experiment | Skipped]:
     for workload, group in ((AGENT_STREAM, IN_PROCESS), (HTTP_STREAM, ON_THE_SDK)):
         yield latency(Case(workload, HANDLE), group, 4, 25)
         yield latency(Case(workload, DEADLINE), group, 2, 10)
+        if plan.is_full or workload == AGENT_STREAM:
+            ours = group[:1]
+            yield latency(Case(workload, SCOPE), group, 2, 10)
+            yield latency(Case(workload, ACCOUNT), ours, 2, 50)
+            yield latency(Case(workload, HANDLE, busy=True), ours, 2, 10)
         if plan.is_full:
             yield latency(Case(workload, HANDLE, 100), group, 3, 1)

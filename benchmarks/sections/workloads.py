@@ -15,7 +15,7 @@ def experiments(plan: Plan) -> Iterator[Experiment | Skipped]:
     for workload in TOOL_WORKLOADS:
         idle, busy = Case(workload, HANDLE), Case(workload, HANDLE, busy=True)
         if workload in UNCOOPERATIVE:
-            yield cancel_experiment(plan, idle, rounds=10, trials=10)
+            yield cancel_experiment(plan, idle, rounds=10, trials=10 if plan.is_full else 1)
             yield cancel_experiment(plan, busy, rounds=2, trials=4)
         else:
             yield cancel_experiment(plan, idle, rounds=5, trials=80)
