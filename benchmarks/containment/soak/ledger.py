@@ -54,7 +54,9 @@ class Entry:
     def note_owner_cancelled(self) -> None:
         """`Cancelled` has come out of the wait for this call, which must have settled by now."""
         self.left_unsettled = self.execution_id is not None and not self.outcomes
-        self.was_undelivered = bool(self.outcomes) and self.outcomes[0].cancellation == "none"
+        # Only a handler that ran, and ended by itself, has a result for its owner to miss.
+        has_result = bool(self.times_entered and self.outcomes)
+        self.was_undelivered = has_result and self.outcomes[0].cancellation == "none"
 
 
 class Turn:
