@@ -39,6 +39,7 @@ class Signal:
         """What the first `cancel` was given. It is for the host, and never shown to a model."""
         return self._reasons[0] if self._reasons else None
 
+    @trio.lowlevel.enable_ki_protection
     def cancel(self, reason: object = None) -> None:
         """Set the signal, from any thread. Only the first call has an effect."""
         if self._reasons:
@@ -47,6 +48,7 @@ class Signal:
         for key in self._hooks.copy():
             self._run_hook(key)
 
+    @trio.lowlevel.enable_ki_protection
     def on_cancel(self, callback: Callable[[], object]) -> Callable[[], object]:
         """Call `callback` once, in the thread that cancels, or now if that has happened.
 
@@ -66,6 +68,7 @@ class Signal:
             except Exception:
                 _logger.exception("a Signal's on_cancel callback raised")
 
+    @trio.lowlevel.enable_ki_protection
     async def wait(self) -> None:
         """Wait until the signal is set. Cancelling this cancels only the wait."""
         if self._reasons:

@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from math import inf
 from time import time
 from typing import Any
 
@@ -72,7 +73,7 @@ class Pipeline:
     """
 
     __slots__ = (
-        *("account", "call_id", "execution_id", "name", "run_id", "spec", "started_at"),
+        *("account", "call_id", "deadline", "execution_id", "name", "run_id", "spec", "started_at"),
         *("arguments", "context", "decoded", "fallback", "gaps", "permit", "used_fallback"),
         *("failure", "handler_ended", "invocation", "remote", "remote_pending"),
     )
@@ -90,6 +91,7 @@ class Pipeline:
         self.call_id = call_id
         self.run_id = run_id
         self.started_at = time()
+        self.deadline = inf
         self.context: Any = None
         self.fallback: Fallback | None = None
         self.permit: Permit | None = None

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-
-def check_duration(name: str, value: object) -> None:
-    if type(value) not in (int, float):
-        raise TypeError(f"{name} takes seconds as a number, not {type(value).__name__}")
-    assert isinstance(value, int | float)
-    if not 0 <= value <= 1e9:
-        raise ValueError(f"{name} must be a finite number of seconds, zero or more, not {value!r}")
+from agentlab._checks import check_seconds
+from agentlab.remote.wire import MAX_SECONDS
 
 
-def check_limit(name: str, value: object) -> None:
-    if type(value) is not int:
-        raise TypeError(f"{name} takes an int, not {type(value).__name__}")
-    if value < 1:
-        raise ValueError(f"{name} must be positive, not {value}")
+def check_duration(name: str, value: float) -> None:
+    check_seconds(name, value)
+    if value > MAX_SECONDS:
+        raise ValueError(f"{name} must be at most {MAX_SECONDS:,.0f} seconds, not {value!r}")
 
 
 def check_text(name: str, value: object) -> None:

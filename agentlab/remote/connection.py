@@ -10,8 +10,9 @@ from typing import Any, TypedDict, final
 import trio
 
 from agentlab import Breaker, Tool, ToolDefinition, ToolRegistry, create_outcome_tool
+from agentlab._checks import check_count
 from agentlab.remote import questions, wire
-from agentlab.remote.checks import check_duration, check_limit, check_text, name_set
+from agentlab.remote.checks import check_duration, check_text, name_set
 from agentlab.remote.errors import RemoteError
 from agentlab.remote.forwarding import Forwarder
 from agentlab.remote.link import MAX_BACKOFF, Link, Transport
@@ -77,7 +78,7 @@ class Connection(trio.abc.AsyncResource):
         ):
             raise ValueError(f"prefix takes up to 34 of a-z, A-Z, 0-9, _ and -, not {prefix!r}")
         check_duration("connect_timeout", connect_timeout)
-        check_limit("max_in_flight", max_in_flight)
+        check_count("max_in_flight", max_in_flight)
         timeout = tool_options.get("timeout")
         if timeout is not None:
             check_duration("timeout", timeout)

@@ -37,7 +37,9 @@ class Forwarder:
 
     async def call(self, name: str, arguments: dict[str, Any], invocation: Invocation) -> Any:
         routes = self._link.progress_routes
-        deadline = None if self._timeout is None else trio.current_time() + self._timeout
+        deadline = invocation.deadline
+        if self._timeout is not None:  # A registry's dispatch sets no deadline of its own.
+            deadline = min(deadline, trio.current_time() + self._timeout)
         routes[invocation.execution_id] = invocation.progress
         try:
             async with self._slots:
@@ -56,7 +58,7 @@ class Forwarder:
             del routes[invocation.execution_id]
 
     async def _attempt(
-        self, name: str, arguments: dict[str, Any], invocation: Invocation, deadline: float | None
+        self, name: str, arguments: dict[str, Any], invocation: Invocation, deadline: float
     ) -> Any:
         await self._link.wait_ready()
         ticket = None if self._link.settings is None else _ticket_for(invocation, deadline)
@@ -112,15 +114,15 @@ class Forwarder:
                 nursery.cancel_scope.cancel()
 
 
-def _ticket_for(invocation: Invocation, deadline: float | None) -> wire.Ticket:
+def _ticket_for(invocation: Invocation, deadline: float) -> wire.Ticket:
     call_id = invocation.execution_id if invocation.call_id is None else invocation.call_id
-    remaining = None if deadline is None else max(0.0, deadline - trio.current_time())
+    remaining = max(0.0, deadline - trio.current_time())
     return wire.Ticket(
         version=wire.VERSION,
         scope=scope_of(invocation.account),
         call_id=wire_call_id(call_id),
         attempt_id=invocation.execution_id,
-        timeout_seconds=remaining,
+        timeout_seconds=remaining if remaining <= wire.MAX_SECONDS else None,
     )
 
 

@@ -14,7 +14,8 @@ from hypercorn.config import Config
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from agentlab import Supervisor
-from agentlab.remote.checks import check_limit, check_text, name_set
+from agentlab._checks import check_count
+from agentlab.remote.checks import check_text, name_set
 from agentlab.remote.http_guard import PATH, Authenticate, Guard, account_of, host_name
 from agentlab.remote.service import ServeOptions, Service
 
@@ -54,7 +55,7 @@ async def serve_http(
         check_text("account", account)
         if authenticate is not None:
             raise TypeError("authenticate decides the account, so pass only one of the two")
-    check_limit("max_request_bytes", max_request_bytes)
+    check_count("max_request_bytes", max_request_bytes)
     named_hosts = name_set("allowed_hosts", allowed_hosts) | {host}
     service = Service(supervisor, account_of, **options)
     sessions = StreamableHTTPSessionManager(service.server, max_request_body_size=max_request_bytes)

@@ -22,9 +22,10 @@ from agentlab import (
     Signal,
     Supervisor,
 )
+from agentlab._checks import check_count
 from agentlab.remote import wire
 from agentlab.remote.catalog import Catalog
-from agentlab.remote.checks import check_duration, check_limit, check_text, name_set
+from agentlab.remote.checks import check_duration, check_text, name_set
 from agentlab.remote.content import to_answer
 from agentlab.remote.ledger import Ledger, Record
 from agentlab.remote.progress import send_progress
@@ -76,7 +77,7 @@ class Service:
             check_text("instructions", instructions)
         check_duration("retention", retention)
         check_duration("drain", drain)
-        check_limit("max_retained_bytes", max_retained_bytes)
+        check_count("max_retained_bytes", max_retained_bytes)
         self._supervisor = supervisor
         self._account_of = account_of
         self._allowed = None if tools is None else name_set("tools", tools)

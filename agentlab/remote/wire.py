@@ -18,6 +18,7 @@ ASK = f"{EXTENSION}/get"
 CANCEL = f"{EXTENSION}/cancel"
 
 MAX_ID_LENGTH = 256
+MAX_SECONDS = 1e9
 MAX_WAIT = 30.0
 MAX_MESSAGE_BYTES = 256 * 2**20
 # Escaping a result into a message at most triples it.
@@ -25,7 +26,7 @@ MAX_RESULT_BYTES = 80 * 2**20
 
 Scope = Annotated[str, msgspec.Meta(pattern=r"\A[a-zA-Z0-9_-]{1,64}\Z")]
 Id = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)]
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 
 
 class _Message(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):

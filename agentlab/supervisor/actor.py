@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from agentlab.supervisor.counters import Counters
     from agentlab.supervisor.runtime import Runtime
     from agentlab.supervisor.slots import Ticket
-    from agentlab.supervisor.timers import Deadline
+    from agentlab.supervisor.timers import Timer
 
 # Older reports give way when a call has this many that the supervisor has not yet published.
 MAX_PENDING_PROGRESS = 16
@@ -49,7 +49,7 @@ class Actor(Pipeline):
 
     __slots__ = (
         *("admission", "admitted_at", "connectors", "counters", "runtime", "variables"),
-        *("deadline", "depth", "has_breaker", "is_in_thread", "kill", "scope", "ticket"),
+        *("depth", "has_breaker", "is_in_thread", "kill", "scope", "ticket", "timer"),
         *("caller_signal", "is_interrupted", "remove_hook", "stop_reason", "stop_status"),
         *("ending", "has_ended", "has_result", "phase", "settlement"),
         *("callbacks", "finished", "is_progress_posted", "pending_progress", "settled"),
@@ -77,7 +77,7 @@ class Actor(Pipeline):
         self.variables: Context | None = None
 
         self.scope: trio.CancelScope | None = None
-        self.deadline: Deadline | None = None
+        self.timer: Timer | None = None
         self.ticket: Ticket | None = None
         self.depth = 0
         self.has_breaker = False
@@ -155,7 +155,7 @@ class Actor(Pipeline):
         """Looks at the signal and the clock too, whose news may not have arrived yet."""
         if self.caller_signal is not None and self.caller_signal.cancelled:
             self.stop(_CANCELLED, self.caller_signal.reason)
-        elif self.deadline is not None and self.deadline[0] <= self.runtime.now():
+        elif self.timer is not None and self.deadline <= self.runtime.now():
             self.stop(Status.TIMED_OUT, Status.TIMED_OUT)
         return self.stop_status is not None
 

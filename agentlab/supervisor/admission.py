@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Container
 from contextvars import copy_context
 from functools import partial
-from math import inf
 from threading import get_ident
 from typing import Any
 
@@ -124,7 +123,7 @@ class Admission:
             actor.end(refusal)
             return actor
 
-        if timeout is not None and timeout != inf:
+        if timeout is not None:
             runtime.set_deadline(actor, actor.admitted_at + timeout)
         if actor.spec.signature.wants_invocation:
             actor.admission = self

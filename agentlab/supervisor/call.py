@@ -55,10 +55,12 @@ class Call:
         """Ask the call to stop, from any thread. After its end, this does nothing."""
         self._actor.cancel(reason)
 
+    @trio.lowlevel.enable_ki_protection
     async def wait(self) -> Report:
         """Wait until the call has settled. Cancelling this cancels only the wait."""
         return await self._actor.wait_settled()
 
+    @trio.lowlevel.enable_ki_protection
     async def finished(self) -> None:
         """Wait until the call has settled and its work here has really ended.
 
@@ -81,6 +83,7 @@ class Call:
         else:
             actor.runtime.notify(callback, actor.settlement)
 
+    @trio.lowlevel.enable_ki_protection
     def withhold(self) -> None:
         """Send the settled result to its account's diagnostics, because it cannot be delivered.
 

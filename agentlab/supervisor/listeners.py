@@ -41,6 +41,7 @@ class Topic(Generic[T]):
         self.accounts: dict[str, dict[str | None, dict[trio.MemorySendChannel[T], None]]] = {}
 
     @contextmanager
+    @trio.lowlevel.enable_ki_protection
     def subscribe(
         self, account: str, run_id: str | None, buffer: float
     ) -> Iterator[trio.MemoryReceiveChannel[T]]:

@@ -228,7 +228,7 @@ class Runtime:
         del siblings[actor]
         if not siblings:
             del self.unsettled[account]
-        if actor.deadline is not None:
+        if actor.timer is not None:
             self._timers.clear_deadline(actor)
         if actor.stop_status is not None:
             self._timers.clear_grace(actor)

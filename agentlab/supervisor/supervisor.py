@@ -116,6 +116,7 @@ class Supervisor:
             raise ToolCallError(report) from report.exception
         return report.result
 
+    @trio.lowlevel.enable_ki_protection
     def cancel(self, *, account: str, run_id: str | None = None, reason: object = None) -> int:
         """Cancel an account's calls, or those of one of its runs. Returns how many it stopped."""
         check_account(account)
@@ -133,6 +134,7 @@ class Supervisor:
             actor.stop(cancelled, reason)
         return len(actors)
 
+    @trio.lowlevel.enable_ki_protection
     async def drain(self) -> None:
         """Wait until no call is unsettled. Cancelling this cancels only the wait."""
         await trio.lowlevel.checkpoint()
@@ -163,6 +165,7 @@ class Supervisor:
         return self._runtime.diagnostics.subscribe(account, run_id, buffer)
 
     @contextmanager
+    @trio.lowlevel.enable_ki_protection
     def observe(
         self,
         callback: Callable[[Outcome], object],

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from agentlab.supervisor.actor import Actor
 
 # [due, tie-breaker, actor], with None for the actor once it is cleared.
-Deadline = list[Any]
+Timer = list[Any]
 
 
 class Timers:
     def __init__(self, grace: float) -> None:
         self._grace = grace
-        self._deadlines: list[Deadline] = []
+        self._deadlines: list[Timer] = []
         self._cleared = 0
         self._order = count()
         # All graces are equally long, so they fall due in the order that they began.
@@ -30,18 +30,18 @@ class Timers:
         return bool(self._deadlines or self._graces or self._beginning)
 
     def tighten(self, actor: Actor, due: float) -> None:
-        if actor.deadline is not None:
-            if actor.deadline[0] <= due:
-                return
-            self.clear_deadline(actor)
-        actor.deadline = [due, next(self._order), actor]
-        heapq.heappush(self._deadlines, actor.deadline)
+        if actor.deadline <= due:
+            return
+        self.clear_deadline(actor)
+        actor.deadline = due
+        actor.timer = [due, next(self._order), actor]
+        heapq.heappush(self._deadlines, actor.timer)
 
     def clear_deadline(self, actor: Actor) -> None:
-        if actor.deadline is None:
+        if actor.timer is None:
             return
-        actor.deadline[2] = None
-        actor.deadline = None
+        actor.timer[2] = None
+        actor.timer = None
         self._cleared += 1
         if 2 * self._cleared > len(self._deadlines):
             self._deadlines = [entry for entry in self._deadlines if entry[2] is not None]
@@ -64,7 +64,7 @@ class Timers:
     def pop_overdue(self, now: float) -> Iterator[Actor]:
         while self._next_deadline() <= now:
             actor = heapq.heappop(self._deadlines)[2]
-            actor.deadline = None
+            actor.timer = None
             yield actor
 
     def pop_out_of_grace(self, now: float) -> Iterator[Actor]:

@@ -16,6 +16,7 @@ class Host(Protocol):
     call_id: str | None
     run_id: str | None
     execution_id: str
+    deadline: float
 
     def note_failure(self, error: str | Exception) -> None: ...
     def note_progress(self, data: Any) -> None: ...
@@ -52,6 +53,11 @@ class Invocation:
     @property
     def execution_id(self) -> str:
         return self._host.execution_id
+
+    @property
+    def deadline(self) -> float:
+        """When the call times out, on Trio's clock. `math.inf` if never, or in a worker process."""
+        return self._host.deadline
 
     @property
     def signal(self) -> Signal:

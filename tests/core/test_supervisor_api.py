@@ -136,6 +136,27 @@ async def test_progress_is_snapshotted_ordered_and_coalesced(supervisor, recorde
     assert in_thread or len(steps) == 16
 
 
+async def test_a_tool_knows_its_earliest_deadline(supervisor, misbehaving_tool, virtual_clock):
+    hangs = misbehaving_tool("hangs", timeout=5)
+    await supervisor.execute_with_outcome("hangs", timeout=2)
+    await supervisor.execute_with_outcome("hangs", timeout=9)
+    assert [invocation.deadline for invocation in hangs.invocations] == [2, 7]
+
+
+@pytest.mark.parametrize("method", ["wait", "finished"])
+async def test_ctrl_c_cannot_land_inside_a_wait(supervisor, monkeypatch, method):
+    # One that did would leave the task registered with an event that it no longer waits on.
+    protected, wait = [], trio.Event.wait
+
+    async def spy(event):
+        protected.append(trio.lowlevel.currently_ki_protected())
+        await wait(event)
+
+    monkeypatch.setattr(trio.Event, "wait", spy)
+    await getattr(supervisor.start("nothing"), method)()
+    assert protected == [True]
+
+
 async def test_a_tool_can_cancel_its_own_call_but_not_fake_it(supervisor, virtual_clock):
     def execute(arguments, invocation):
         if arguments["really"]:

@@ -234,6 +234,16 @@ async def test_the_server_keeps_a_mounted_timeout_by_itself():
     assert outcome.remote.status == "timed_out"
 
 
+async def test_a_calls_own_deadline_travels_with_it():
+    @tool
+    async def time_left(invocation: Invocation):
+        return min(invocation.deadline - trio.current_time(), 1e6)
+
+    async with serving([time_left]) as (_, url), mounted(url) as (supervisor, _):
+        assert 0 < await supervisor.execute("time_left", timeout=1000) <= 1000
+        assert await supervisor.execute("time_left") == 1e6
+
+
 async def test_a_call_that_waits_for_its_turn_is_cancelled_without_doubt():
     async with serving() as (host, url), mounted(url, max_in_flight=1) as (supervisor, _):
         await start_and_see_running(supervisor, "hang", "first")
