@@ -31,6 +31,9 @@ class Change:
             return SAME
         if min(len(self.old.samples), len(self.new.samples)) < SAMPLES_FOR_A_VERDICT:
             return UNCLEAR
+        # Otherwise it is the baseline that moved, and that may be noise.
+        if self.ratio <= THRESHOLD if ratio > 1 else self.ratio >= 1 / THRESHOLD:
+            return UNCLEAR
         return WORSE if ratio > 1 else BETTER
 
 
@@ -44,7 +47,8 @@ def changes(old: Results, new: Results) -> list[Change]:
         ratio = statistics.median(after.samples) / statistics.median(before.samples)
         then, now = _against_bare(old, before), _against_bare(new, after)
         found.append(Change(before, after, ratio, now / then if then and now else None))
-    return sorted(found, key=lambda change: -(change.adjusted or change.ratio))
+    order = [WORSE, UNCLEAR, SAME, BETTER]
+    return sorted(found, key=lambda change: (order.index(change.verdict), -change.ratio))
 
 
 def _against_bare(results: Results, ours: Series) -> float | None:

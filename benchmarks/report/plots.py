@@ -93,7 +93,7 @@ def _in_flight(results: Results) -> Figure | None:
             sizes, colour = sorted(points), _COLOURS[runtime]
             medians = [points[size].p50 for size in sizes]
             axes.plot(sizes, medians, color=colour, linestyle=_LINES[metric][0], marker=".")
-            tails = {size: points[size].p99 for size in sizes if points[size].p99}
+            tails = {size: p99 for size in sizes if (p99 := points[size].p99)}
             if metric == "released":
                 axes.plot(list(tails), list(tails.values()), "x", color=colour, markersize=5)
         axes.set_title(title, fontsize=11)
