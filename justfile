@@ -14,3 +14,6 @@ demo:
 
 bench *arguments:
     uv run --group bench --group peers python -m benchmarks {{ arguments }}
+
+containment *arguments:
+    uv run python -m benchmarks.containment {{ arguments }}
