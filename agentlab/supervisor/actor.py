@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import Context
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, NoReturn, final
 
 import msgspec
 import trio
@@ -51,7 +51,7 @@ class Actor(Pipeline):
         *("admission", "admitted_at", "connectors", "counters", "runtime", "variables"),
         *("depth", "has_breaker", "is_in_thread", "kill", "scope", "ticket", "timer"),
         *("caller_signal", "is_interrupted", "remove_hook", "stop_reason", "stop_status"),
-        *("ending", "has_ended", "has_result", "phase", "settlement"),
+        *("ending", "has_ended", "has_result", "owner", "phase", "raise_cancel", "settlement"),
         *("callbacks", "finished", "is_progress_posted", "pending_progress", "settled"),
     )
 
@@ -96,6 +96,8 @@ class Actor(Pipeline):
         self.settlement: Report | None = None
         self.has_result = False
 
+        self.owner: trio.lowlevel.Task | None = None
+        self.raise_cancel: Callable[[], NoReturn] | None = None
         self.settled: trio.Event | None = None
         self.finished: trio.Event | None = None
         self.callbacks: tuple[Callable[[Report], object], ...] = ()
@@ -215,22 +217,26 @@ class Actor(Pipeline):
         return self.settlement
 
     async def wait_as_owner(self) -> Report:
-        """Wait for the report, and take the call along if this task is cancelled."""
-        self.settled = settled = trio.Event()
-        try:
-            await settled.wait()
-        except (trio.Cancelled, KeyboardInterrupt):
-            self.stop(_CANCELLED, None)
-            if self.settlement is None:
-                with trio.CancelScope(shield=True):
-                    await settled.wait()
-            assert self.settlement is not None
-            has_run = self.settlement.outcome.completion is not Completion.NOT_STARTED
+        """Wait for the report of a call that has just been admitted.
+
+        A cancel of this task stops the call, and is raised once that has settled.
+        """
+        self.owner = trio.lowlevel.current_task()
+        await trio.lowlevel.wait_task_rescheduled(self._on_owner_cancelled)
+        report = self.settlement
+        assert report is not None
+        if self.raise_cancel is not None:
+            has_run = report.outcome.completion is not Completion.NOT_STARTED
             if has_run and self.stop_status is None:  # Its owner will never see that result.
                 self.runtime.post(Envelope(self, Message.WITHHOLD))
-            raise
-        assert self.settlement is not None
-        return self.settlement
+            self.raise_cancel()
+        return report
+
+    def _on_owner_cancelled(self, raise_cancel: Callable[[], NoReturn]) -> trio.lowlevel.Abort:
+        self.raise_cancel = raise_cancel
+        # Trio is in the midst of a cancel, where no hook of a user's may run.
+        self.stop(_CANCELLED, None, at_once=False)
+        return trio.lowlevel.Abort.FAILED
 
     def open_invocation(self) -> Invocation:
         self.pending_progress, self.is_progress_posted = [], False

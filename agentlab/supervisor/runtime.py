@@ -238,6 +238,9 @@ class Runtime:
             actor.remove_hook()
             actor.remove_hook = None
 
+        if actor.owner is not None:
+            trio.lowlevel.reschedule(actor.owner)
+            actor.owner = None
         if actor.settled is not None:
             actor.settled.set()
         if account in self.events.accounts:
