@@ -8,6 +8,9 @@ from agentlab import ProviderError
 from agentlab.agent.provider import ModelResponse, NamedTool, ToolChoice
 from agentlab.agent.toolset import WireTool, checked_names
 
+# A response that ends so is not over: it is sent back for the model to continue.
+CONTINUED = ("pause_turn", "compaction")
+
 
 @final
 class Offer:
@@ -49,13 +52,22 @@ class Offer:
             is_met, forbidden = bool(called), [name for name in called if name != choice.name]
         elif choice == "required":
             demand = "the request demanded a tool call"
-            is_met, forbidden = any(str(b.get("type")).endswith("tool_use") for b in content), []
+            is_met, forbidden = _calls_any_tool(response), []
         else:
             demand = "the request allowed no tool call"
             is_met, forbidden = True, called
         if forbidden:
             raise ProviderError(f"{demand}, but the model called {forbidden[0][:200]!r}")
-        if not is_met and stop_reason != "pause_turn":
+        if not is_met and stop_reason not in CONTINUED:
             raise ProviderError(
                 f"{demand}, but the model called none (stop reason {stop_reason!r})"
             )
+
+    def choice_after(self, response: ModelResponse) -> ToolChoice:
+        """A paused response is not over, so its choice stands, unless a native call has met it."""
+        is_met = self.choice == "required" and _calls_any_tool(response)
+        return self.choice if response.stop_reason in CONTINUED and not is_met else "auto"
+
+
+def _calls_any_tool(response: ModelResponse) -> bool:
+    return any(str(block.get("type")).endswith("tool_use") for block in response.content)

@@ -15,7 +15,7 @@ from agentlab.agent.background import Job
 from agentlab.agent.checks import checked_system
 from agentlab.agent.conversation import Conversation
 from agentlab.agent.hooks import RequestContext, consult
-from agentlab.agent.offer import Offer
+from agentlab.agent.offer import CONTINUED, Offer
 from agentlab.agent.provider import Block, ModelRequest, ModelResponse, ToolChoice, Usage
 from agentlab.agent.rendering import NEVER_STARTED, error_result
 from agentlab.agent.results import RunResult, StreamEvent, TextDelta
@@ -25,7 +25,6 @@ from agentlab.agent.turn import Turn
 
 # The API says not to build on a response that ended so.
 _DISCARDED = ("refusal", "schema_enforcement_failed")
-_CONTINUED = ("pause_turn", "compaction")
 
 T = TypeVar("T")
 
@@ -134,9 +133,7 @@ class Run:
                     history.add_user([error_result(call_id, why) for call_id, _, _ in uses])
                 if not self._is_paused:
                     return stop_reason
-            # A paused response is not over, so its choice stands, unless a native call has met it.
-            is_unmet = self._is_paused and offer.choice != "required"
-            self._choice = offer.choice if is_unmet else "auto"
+            self._choice = offer.choice_after(response)
             number += 1
         await trio.lowlevel.checkpoint_if_cancelled()
         return "max_turns"
@@ -197,7 +194,7 @@ class Run:
         if not self._has_streamed_text:
             self._emit_text(text)
         self._text = self._text + text if self._is_paused else text
-        self._is_paused = response.stop_reason in _CONTINUED
+        self._is_paused = response.stop_reason in CONTINUED
         self._usage += response.usage
         self._next_options |= response.next_options
 

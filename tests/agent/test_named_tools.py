@@ -83,3 +83,19 @@ async def test_the_choice_outlasts_a_pause(make_agent, fake, ask):
         await ask(agent, "Go.", tool_choice=NamedTool("give"))
     assert offered(fake.requests[1]) == ["give", "web_search"]
     fake.check(agent.messages)
+
+
+@pytest.mark.parametrize("pause", ["pause_turn", "compaction"])
+@pytest.mark.parametrize("choice", ["required", NamedTool("add")])
+async def test_a_demand_is_judged_after_the_pause(make_agent, fake, ask, pause, choice):
+    fake.reply("One moment.", stop_reason=pause)
+    fake.reply("I call nothing.")
+    with pytest.raises(ProviderError, match=r"called none \(stop reason 'end_turn'\)"):
+        await ask(make_agent(), "Go.", tool_choice=choice)
+
+
+async def test_a_paused_native_call_meets_required(make_agent, fake, ask):
+    fake.reply(SEARCH, stop_reason="pause_turn")
+    fake.reply(FOUND, "Found.")
+    agent = make_agent(provider=fake.provider(native_tools=[WEB_SEARCH]))
+    assert (await ask(agent, "Go.", tool_choice="required")).text == "Found."
