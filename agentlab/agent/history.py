@@ -30,6 +30,7 @@ class History:
         self.messages: list[Message] = []
         self._ids: set[str] = set()
         self._open_native_calls: dict[str, Block] = {}
+        self._replaced_native_ids: dict[str, str] = {}
         if saved is not None:
             self._load(saved)
 
@@ -49,24 +50,19 @@ class History:
         """Record what can be sent back, and return the calls, which are now owed an answer."""
         blocks: list[Block] = []
         uses: list[ToolUse] = []
-        ids = self._ids
         for block in content:
             if block.get("type") != "tool_use":
                 if _can_be_sent_back(block) and block["type"] != "tool_result":
-                    blocks.append(sendable_copy(block))
+                    blocks.append(self._mend_native(sendable_copy(block)))
                     self._track_native_call(blocks[-1])
                 continue
-            call_id, name, arguments = block.get("id"), block.get("name"), block.get("input")
-            if type(call_id) is not str or call_id in ids or not _is_legal_id(call_id):
-                call_id = alias(f"toolu_{len(ids)}", ids)
-            ids.add(call_id)
+            call_id = self._claim_id(block.get("id"), "toolu")
+            name, arguments = block.get("name"), block.get("input")
             uses.append((call_id, name, arguments))
             recorded = {
                 "type": "tool_use",
                 "id": call_id,
-                "name": name
-                if type(name) is str and is_legal_tool_name(name)
-                else alias(str(name)),
+                "name": _legal_name(name),
                 "input": sendable_copy(arguments) if type(arguments) is dict else {},
             }
             if len(block) > len(recorded):
@@ -84,6 +80,29 @@ class History:
             content = [_unavailable(call) for call in self._open_native_calls.values()]
             self.messages.append({"role": "assistant", "content": content})
             self._open_native_calls.clear()
+            self._replaced_native_ids.clear()
+
+    def _claim_id(self, call_id: object, prefix: str) -> str:
+        if type(call_id) is not str or call_id in self._ids or not _is_legal_id(call_id):
+            call_id = alias(f"{prefix}_{len(self._ids)}", self._ids)
+        self._ids.add(call_id)
+        return call_id
+
+    def _mend_native(self, block: Block) -> Block:
+        """Change a native call only where the API would refuse it, and its result to match."""
+        if block["type"] in _NATIVE_CALLS:
+            given, is_mcp = block.get("id"), block["type"] == "mcp_tool_use"
+            block["id"] = self._claim_id(given, "mcptoolu" if is_mcp else "srvtoolu")
+            if block["id"] != given:
+                self._replaced_native_ids[str(given)] = block["id"]
+            if not is_mcp:
+                block["name"] = _legal_name(block.get("name"))
+            if type(block.get("input")) is not dict:
+                block["input"] = {}
+        elif "tool_use_id" in block:
+            given = block["tool_use_id"]
+            block["tool_use_id"] = self._replaced_native_ids.pop(str(given), given)
+        return block
 
     def _track_native_call(self, block: Block) -> None:
         if block["type"] in _NATIVE_CALLS:
@@ -134,6 +153,10 @@ def checked_content(name: str, content: object) -> str | list[Block]:
             f"{name} must hold at least one block, each with a type, and no blank text"
         )
     return blocks
+
+
+def _legal_name(name: object) -> str:
+    return name if type(name) is str and is_legal_tool_name(name) else alias(str(name))
 
 
 def _can_be_sent_back(block: Block) -> bool:

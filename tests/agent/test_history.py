@@ -234,3 +234,25 @@ def test_nothing_from_a_model_or_a_tool_makes_a_request_invalid(script, result, 
             )
 
     trio.run(main)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [SEARCH, FOUND, SEARCH, FOUND],
+        [{"type": "tool_use", "id": SEARCH["id"], "name": "add", "input": {}}, SEARCH, FOUND],
+        [{**SEARCH, "id": ""}, {**FOUND, "tool_use_id": ""}],
+        [{**SEARCH, "input": "[1]"}, FOUND],
+        [{**SEARCH, "name": "a b"}, FOUND],
+    ],
+)
+async def test_a_native_call_that_the_api_would_refuse_is_mended(make_agent, fake, ask, content):
+    fake.reply(*content)
+    fake.reply("Done.")
+    agent = make_agent()
+    await ask(agent, "Go.")
+    fake.check(agent.messages)
+    calls = blocks_of(agent.messages, "server_tool_use")
+    results = blocks_of(agent.messages, "web_search_tool_result")
+    assert [call["id"] for call in calls] == [result["tool_use_id"] for result in results]
+    assert all(result["content"] == [] for result in results)
