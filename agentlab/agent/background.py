@@ -10,10 +10,16 @@ from typing import final
 
 import trio
 
-from agentlab import Call, Report, Status
+from agentlab import Call, Completion, Report, Status
 from agentlab.agent.provider import Block
 
 _logger = logging.getLogger("agentlab")
+
+
+def has_no_result(report: Report) -> bool:
+    """If its turn is still open, such a call is answered there, and gets no placeholder."""
+    outcome = report.outcome
+    return outcome.completion is Completion.NOT_STARTED or outcome.status is Status.CANCELLED
 
 
 @final
@@ -23,6 +29,8 @@ class Job:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.blocks: list[Block] = []
+        self.text_length = 0
+        self.is_accepted = False
         self.is_cancelled = False
         self.was_streamed = False
 
@@ -33,7 +41,7 @@ class Background:
 
     def __init__(
         self,
-        render: Callable[[Report], list[Block]],
+        render: Callable[[Report, int], list[Block]],
         on_settled: Callable[[Report], object] | None,
         max_queued: int,
     ) -> None:
@@ -43,6 +51,8 @@ class Background:
         self._running: dict[str | None, Job] = {}
         self._queued: dict[str | None, Job] = {}
         self._in_request: dict[str | None, Job] = {}
+        # The text that the next request may have to carry: what is lent out can come back.
+        self._queued_length = 0
         self._is_closed = False
         # The run whose stream is open, and so sees its own calls settle.
         self.streaming_run: str | None = None
@@ -59,9 +69,10 @@ class Background:
         self._running[call.call_id] = job = Job(call)
         call.on_settled(partial(self._settled, job))
 
-    def forget(self, call: Call) -> None:
-        """Drop a settled call that its own turn has answered."""
-        self._queued.pop(call.call_id, None)
+    def accept(self, call: Call) -> None:
+        """The call's turn has answered it with a placeholder, so even a refusal is now owed."""
+        if job := self._running.get(call.call_id):
+            job.is_accepted = True
 
     def cancel(self, call_id: str | None) -> int:
         count = 0
@@ -72,6 +83,7 @@ class Background:
                 job.is_cancelled = True
                 job.call.cancel()
                 if jobs is self._queued:
+                    self._queued_length -= job.text_length
                     jobs.pop(key).call.withhold()
         self._changed.set()
         return count
@@ -97,6 +109,7 @@ class Background:
             yield jobs
         finally:
             newer, self._queued, self._in_request = self._queued, {}, {}
+            self._queued_length = 0
             for job in (*jobs, *newer.values()):
                 self._queue(job)
 
@@ -105,8 +118,14 @@ class Background:
         job.was_streamed = job.call.run_id == self.streaming_run
         self._changed.set()
         # A cancelled call has no result. If its handler gives one, the supervisor reports it late.
-        if report.outcome.status is not Status.CANCELLED and self._queue(job):
-            job.blocks = self._render(report)  # Before the hook can change the result.
+        is_owed = report.outcome.status is not Status.CANCELLED and (
+            job.is_accepted or not has_no_result(report)
+        )
+        if is_owed and self._queue(job):
+            # Before the hook can change the result.
+            job.blocks = self._render(report, self._queued_length)
+            job.text_length = sum(len(block.get("text", "")) for block in job.blocks)
+            self._queued_length += job.text_length
         if self._on_settled is not None:
             try:
                 self._on_settled(report)
@@ -118,4 +137,5 @@ class Background:
             job.call.withhold()
             return False
         self._queued[job.call.call_id] = job
+        self._queued_length += job.text_length
         return True

@@ -40,10 +40,10 @@ class Conversation:
         self.history = History(saved)
         self.images = ImageBudget(self.history.messages)
         self.background = Background(
-            lambda report: self.new_renderer().follow_up(report),
+            lambda report, spent: self.new_renderer(spent).follow_up(report),
             settings.on_settled,
             settings.max_queued_results,
         )
 
-    def new_renderer(self) -> Renderer:
-        return Renderer(self.settings.max_result_chars, self.images)
+    def new_renderer(self, spent: int = 0) -> Renderer:
+        return Renderer(self.settings.max_result_chars, self.images, spent)

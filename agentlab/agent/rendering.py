@@ -31,11 +31,11 @@ def acceptance(call_id: str) -> Block:
 
 @final
 class Renderer:
-    """Renders the results of one turn."""
+    """Renders the results of one message. `spent` is the text that it holds already."""
 
-    def __init__(self, max_chars: int | None, images: ImageBudget) -> None:
+    def __init__(self, max_chars: int | None, images: ImageBudget, spent: int) -> None:
         self._max_chars = sys.maxsize if max_chars is None else max_chars
-        self._room = self._max_chars * RESULTS_PER_TURN
+        self._room = self._max_chars * RESULTS_PER_TURN - spent
         self._short = min(self._max_chars, SHORT_ALLOWANCE)
         self._images = images
 

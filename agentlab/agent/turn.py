@@ -7,7 +7,8 @@ from typing import final
 
 import trio
 
-from agentlab import Call, Completion, Report, Status
+from agentlab import Call, Report
+from agentlab.agent.background import has_no_result
 from agentlab.agent.conversation import Conversation
 from agentlab.agent.history import ToolUse
 from agentlab.agent.offer import Offer
@@ -86,13 +87,9 @@ class Turn:
 
     def _answer(self, call: Call) -> Block:
         report = call.report
-        if call in self._in_background:
-            if report is None or (
-                report.outcome.completion is not Completion.NOT_STARTED
-                and report.outcome.status is not Status.CANCELLED
-            ):
-                return acceptance(str(call.call_id))
-            self._conversation.background.forget(call)
+        if call in self._in_background and (report is None or not has_no_result(report)):
+            self._conversation.background.accept(call)
+            return acceptance(str(call.call_id))
         if report is None:  # A second Ctrl-C broke through the shield.
             return error_result(str(call.call_id), "The tool was interrupted, and may have run.")
         self._reports.append(report)

@@ -298,3 +298,67 @@ async def test_delivery_waits_for_an_open_native_call(make_agent, supervisor, fa
     assert deliveries(fake) == 0
     await ask(agent)
     assert deliveries(fake) == 1
+
+
+async def test_results_that_wait_together_share_a_limit(make_agent, fake, ask, supervisor, gate):
+    @tool(background=True)
+    async def big() -> str:
+        await gate.wait()
+        return "x" * 5000
+
+    def cut_in_last_delivery():
+        texts = [block["text"] for block in fake.requests[-1]["messages"][-1]["content"]]
+        return sum("first 1,000 of 5,000" in text for text in texts)
+
+    agent = make_agent(big, max_result_chars=5000)
+    fake.reply(*[fake.tool_use("big") for _ in range(31)])
+    fake.reply("Started.")
+    await ask(agent, "Go.")
+    calls = agent.background_calls
+
+    async def finish(count):
+        settled = supervisor.statistics().succeeded
+        await gate.wait_for_arrivals(len(calls))
+        gate.release(count)
+        while supervisor.statistics().succeeded < settled + count:
+            await trio.testing.wait_all_tasks_blocked()
+
+    await finish(15)
+    fake.fail()
+    with pytest.raises(ProviderError):
+        await ask(agent)
+    await finish(15)
+    fake.respond_with(lambda body: "Noted.")
+    result = await ask(agent)
+    assert [len(report.result) for report in result.reports] == [5000] * 30
+    assert cut_in_last_delivery() == 20
+
+    await finish(1)
+    await ask(agent)
+    assert cut_in_last_delivery() == 0
+
+
+async def test_a_refusal_in_its_own_turn_takes_no_room_in_the_queue(
+    make_agent, fake, ask, recorder
+):
+    strict = returning(1, parameters={"type": "object", "required": ["a"]}, background=True)
+    fake.reply(fake.tool_use("give"), fake.tool_use("give"), fake.tool_use("give", {"a": 1}))
+    fake.respond_with(lambda body: "Noted.")
+    agent = make_agent(strict, max_queued_results=1)
+    reports = (await ask(agent, "Go.")).reports + (await ask(agent)).reports
+    assert [report.outcome.status for report in reports] == ["failed", "failed", "succeeded"]
+    assert recorder.diagnostics("acme") == []
+
+
+async def test_a_denial_after_the_placeholder_is_delivered(fake, ask, gate):
+    async def permit(request):
+        await gate.wait()
+        return False
+
+    fake.reply(fake.tool_use("give"))
+    fake.respond_with(lambda body: "Noted.")
+    async with open_supervisor([returning(1, background=True)], permit=permit) as supervisor:
+        agent = Agent(supervisor, fake.provider())
+        assert (await ask(agent, "Go.")).reports == []
+        gate.open()
+        assert [report.outcome.status for report in (await ask(agent)).reports] == ["denied"]
