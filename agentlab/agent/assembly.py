@@ -53,6 +53,9 @@ class Assembly:
         match event["type"]:
             case "message_start":
                 self._message |= event["message"]
+                # Blocks that are whole from the start come here, and get no events of their own.
+                self._blocks |= enumerate(self._message.get("content") or ())
+                return "".join(b["text"] for b in self._blocks.values() if b["type"] == "text")
             case "content_block_start":
                 self._blocks[event["index"]] = block = event["content_block"]
                 self._pieces[event["index"]] = {}

@@ -138,3 +138,15 @@ async def test_a_demand_with_no_tools_is_misuse(make_agent):
 async def test_a_bad_option_is_named(fake, options, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         fake.provider(**options)
+
+
+async def test_content_in_the_opening_event_is_kept(own_client, fault_server):
+    content = [
+        {"type": "text", "text": "Adding."},
+        {"type": "tool_use", "id": "t1", "name": "add", "input": {"a": 1}},
+    ]
+    start = {"type": "message_start", "message": {"content": content, "stop_reason": "tool_use"}}
+    fault_server.script("*", Reply(body=sse(start, {"type": "message_stop"})))
+    texts = []
+    response = await own_client().complete(ModelRequest(messages=HELLO, on_text=texts.append))
+    assert (response.content, response.stop_reason, texts) == (content, "tool_use", ["Adding."])
