@@ -6,6 +6,7 @@ rewritten schema may allow more than the original, against which every call is s
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -27,6 +28,8 @@ _MAP_TO_SCHEMAS = (
     *("properties", "patternProperties", "dependentSchemas", "dependencies"),
 )
 _KEPT_AS_THEY_ARE = (*_DEFINITIONS, "title", "description", "$id")
+
+_is_legal_anchor = re.compile(r"[A-Za-z_][-A-Za-z0-9._]*").fullmatch
 
 
 def adapt_schema(schema: Schema) -> tuple[Schema, dict[str, str]]:
@@ -84,8 +87,15 @@ def _upgrade(schema: Schema) -> None:
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(schema.get(flag), bool) and schema.pop(flag) and bound in schema:
             schema[flag] = schema.pop(bound)
-    if schema.get("$id", "").startswith("#"):
-        schema["$anchor"] = schema.pop("$id")[1:]
+    if isinstance(schema.get("$id"), str) and "#" in schema["$id"]:
+        base, _, fragment = schema.pop("$id").partition("#")
+        if base:
+            schema["$id"] = base
+        if _is_legal_anchor(fragment):  # A pointer, such as "#/properties/a", needs no anchor.
+            schema["$anchor"] = fragment
+    schema.pop("$recursiveAnchor", None)
+    if "$recursiveRef" in schema:
+        schema.setdefault("$ref", schema.pop("$recursiveRef"))
 
 
 def _flatten(schema: Any, root: Schema, followed: frozenset[str]) -> tuple[Schema, list[str]]:

@@ -91,6 +91,27 @@ SCHEMAS = {
         {"a": [1, "x"]},
         {"a": ["x"]},
     ),
+    "fragment ids": (
+        {
+            "$schema": DRAFT_7,
+            "properties": {
+                "a": {"$id": "#/properties/a", "type": "integer"},
+                "b": {"$id": "b.json#b"},
+                "c": {"$id": "#"},
+            },
+        },
+        {"a": 1},
+        {"a": "x"},
+    ),
+    "recursive anchor": (
+        {
+            "$schema": "https://json-schema.org/draft/2019-09/schema",
+            "$recursiveAnchor": True,
+            "properties": {"leaf": {"type": "integer"}, "in": {"$recursiveRef": "#"}},
+        },
+        {"in": {"leaf": 1}},
+        {"in": {"leaf": "x"}},
+    ),
     "exclusive": (
         {"$schema": DRAFT_4, "properties": {"a": {"minimum": 0, "exclusiveMinimum": True}}},
         {"a": 1},
