@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from agentlab.agent.anthropic import AnthropicProvider
 
 _Content = str | dict[str, Any]
+# What checking JSON of the wrong shape can raise.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 @final
@@ -138,6 +140,8 @@ class FakeAnthropic:
             check_messages([*messages, {"role": "user", "content": "Go on."}], self._thoughts)
         except Refusal as refusal:
             raise AssertionError(f"the API would refuse this history: {refusal}") from None
+        except _MALFORMED as error:
+            raise AssertionError(f"the history is malformed: {error!r}") from error
 
     async def wait_for_requests(self, count: int = 1) -> None:
         """Wait until `count` requests in all have arrived. Cancelling cancels only the wait."""
@@ -176,7 +180,7 @@ class FakeAnthropic:
             check_request(body, self._thoughts)
         except Refusal as refusal:
             return self._refuse(400, str(refusal))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except _MALFORMED as error:
             return self._refuse(400, f"the request is malformed: {error!r}")
 
         if self._script:

@@ -105,3 +105,8 @@ async def test_a_bad_script_is_refused_at_once(fake):
         fake.reply(stall=-1)
     with pytest.raises(TypeError, match="not list"):
         fake.reply([TEXT])
+
+
+async def test_check_fails_a_malformed_history_as_an_assertion(fake):
+    with pytest.raises(AssertionError, match="malformed"):
+        fake.check([{"role": "user", "content": [{"type": "image"}]}])
