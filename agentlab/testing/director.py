@@ -119,6 +119,7 @@ class Director(trio.abc.Instrument):
         while self._launches and self._launches[0][0] <= self._batches:
             self._launch_next_thread()
         if self._marks and self._batches > self._marks_held_since + _LONGEST_HOLD:
+            self.record.hurried_a_mark = True
             self._release_mark()
 
     # The clock's referee

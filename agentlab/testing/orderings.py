@@ -98,4 +98,5 @@ def explore(
         if tree is None or walk.diverged or not walk.had_a_choice:
             tree = None
             plan = replace(plan, seed=chance.getrandbits(32))
-    return summarize(records, exhaustive=tree is not None and tree.exhausted)
+    hurried = any(record.hurried_a_mark for record in records)
+    return summarize(records, exhaustive=tree is not None and tree.exhausted and not hurried)

@@ -56,6 +56,8 @@ class Record:
     landings: list[Place] = field(default_factory=list)
 
     marks: list[tuple[str, Place]] = field(default_factory=list)
+    # A mark was passed while some task was still busy, perhaps on its way to a mark of its own.
+    hurried_a_mark: bool = False
     last_steps: deque[Place] = field(default_factory=lambda: deque(maxlen=_MOST_STEPS_SHOWN))
     step_order_hash: int = 0
 

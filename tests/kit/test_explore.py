@@ -159,3 +159,24 @@ def test_a_thread_finishes_early_in_some_trials_and_late_in_others():
     explore(scenario, trials=30)
     assert min(finished_at) < 5
     assert max(finished_at) == 20
+
+
+def test_a_search_that_could_not_wait_for_a_busy_task_is_not_called_exhaustive():
+    firsts = set()
+
+    async def scenario(trial):
+        passed = []
+
+        async def arrive(name, steps):
+            for _ in range(steps):
+                await checkpoint()
+            await trial.point(name)
+            passed.append(name)
+
+        async with trio.open_nursery() as nursery:
+            for name, steps in ("a", 0), ("b", 0), ("busy", 150):
+                nursery.start_soon(arrive, name, steps)
+        firsts.add(passed[0])
+
+    assert not explore(scenario).exhaustive
+    assert firsts == {"a", "b"}
