@@ -12,6 +12,8 @@ from agentlab.connectors.errors import Fault, report_raise
 
 _T = TypeVar("_T")
 
+_CIRCULAR = "a credential callback made a request that waits for it: use another connector there"
+
 
 class Lookup(Generic[_T]):
     value: _T
@@ -19,6 +21,9 @@ class Lookup(Generic[_T]):
     def __init__(self) -> None:
         self.fault: Fault | None = None
         self.done = trio.Event()
+        self.task: trio.lowlevel.Task | None = None
+        self.is_circular = False
+        self.lost_its_connector = False
 
 
 class Lookups:
@@ -40,26 +45,41 @@ class Lookups:
 
         `grace` is how long the work may go on once the connector closes.
         """
-        if self._closed:
-            raise Fault("the connector was closed")
-        lookup = running.get(account)
-        if lookup is None:
-            lookup = running[account] = Lookup()
-            scope = trio.CancelScope(deadline=trio.current_time() + self._timeout, shield=True)
-            self._graces[scope] = grace
+        while not self._closed:
+            lookup = running.get(account) or self._start(running, account, work, grace)
+            if _is_within(lookup.task):
+                lookup.is_circular = True
+                raise Fault(_CIRCULAR)
+            await lookup.done.wait()
+            # Connectors can share an OAuth2, and the closing of one must not fail another.
+            if lookup.lost_its_connector:
+                continue
+            if lookup.fault is not None:
+                raise copy.copy(lookup.fault)
+            return lookup.value
+        raise Fault("the connector was closed")
 
-            async def run() -> None:
-                try:
-                    await self._run(lookup, work, scope)
-                finally:
-                    del running[account], self._graces[scope]
-                    lookup.done.set()
+    def _start(
+        self,
+        running: dict[str, Lookup[_T]],
+        account: str,
+        work: Callable[[], Awaitable[_T]],
+        grace: float,
+    ) -> Lookup[_T]:
+        lookup = running[account] = Lookup()
+        scope = trio.CancelScope(deadline=trio.current_time() + self._timeout, shield=True)
+        self._graces[scope] = grace
 
-            self._nursery.start_soon(run, name="agentlab.connectors: credentials")
-        await lookup.done.wait()
-        if lookup.fault is not None:
-            raise copy.copy(lookup.fault)
-        return lookup.value
+        async def run() -> None:
+            lookup.task = trio.lowlevel.current_task()
+            try:
+                await self._run(lookup, work, scope)
+            finally:
+                del running[account], self._graces[scope]
+                lookup.done.set()
+
+        self._nursery.start_soon(run, name="agentlab.connectors: credentials")
+        return lookup
 
     def close(self) -> None:
         self._closed = True
@@ -77,6 +97,15 @@ class Lookups:
         except Fault as fault:
             lookup.fault = copy.copy(fault)
         except Exception as error:
-            lookup.fault = Fault(report_raise("the host's credential callback", error))
+            reason = report_raise("the host's credential callback", error)
+            lookup.fault = Fault(_CIRCULAR if lookup.is_circular else reason)
+        lookup.lost_its_connector = scope.cancelled_caught and self._closed
         if scope.cancelled_caught and not self._closed:
             lookup.fault = Fault(f"auth_timeout, {self._timeout:g} s, passed", timed_out=True)
+
+
+def _is_within(ancestor: trio.lowlevel.Task | None) -> bool:
+    task = trio.lowlevel.current_task()
+    while task is not ancestor and task.parent_nursery is not None:
+        task = task.parent_nursery.parent_task
+    return task is ancestor

@@ -206,3 +206,19 @@ def test_misuse_is_refused_without_showing_the_secret(misuse):
     with pytest.raises((ValueError, TypeError), match=r"must|not a valid") as caught:
         misuse()
     assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("in_child_task", [False, True])
+async def test_a_function_that_would_wait_for_itself_fails_at_once(
+    fault_server, autojump_clock, in_child_task
+):
+    async def log_in(account):
+        if in_child_task:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(crm.request, "POST", "/login")
+        await crm.request("POST", "/login")
+
+    async with Connector("crm", fault_server.url, auth=log_in) as crm:
+        with pytest.raises(ConnectorError, match="use another connector"):
+            await crm.request("GET", "/")
+    assert fault_server.requests == []

@@ -242,3 +242,27 @@ async def test_tokens_outlive_a_replaced_connector(fault_server, issuer):
         async with Connector("crm", fault_server.url, auth=given) as crm:
             await crm.request("GET", "/")
     assert [form["refresh_token"] for form in issuer.forms] == ["r0", "r1", "r2"]
+
+
+async def test_closing_a_replaced_connector_spares_those_who_joined_its_renewal(
+    fault_server, issuer
+):
+    issuer.delay = math.inf
+    auth = OAuth2(issuer.url, client_id="app", client_secret="shh")
+
+    async def doomed(connector):
+        with pytest.raises(ConnectorError, match="was closed"):
+            await connector.request("GET", "/old")
+
+    async with (
+        Connector("crm", fault_server.url, auth=auth) as new,
+        trio.open_nursery() as nursery,
+        Connector("crm", fault_server.url, auth=auth) as old,
+    ):
+        nursery.start_soon(doomed, old)
+        await issuer.server.wait_for_requests()
+        nursery.start_soon(new.request, "GET", "/new")
+        await wait_all_tasks_blocked()
+        issuer.delay = 0
+    [request] = fault_server.requests
+    assert (request.path, request.headers["authorization"]) == ("/new", "Bearer a2")
