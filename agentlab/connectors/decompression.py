@@ -63,8 +63,8 @@ class _Inflater:
         output_pending = False
         while data or output_pending:
             if self._state is not None and self._state.eof:
-                # gzip allows further members, and padding with zeros.
-                if not (data := data.lstrip(b"\0")):
+                # gzip allows further members, and padding with zeros. Some servers add a newline.
+                if not (data := data.lstrip(b"\0\r\n")):
                     return
                 self._state = None
             if self._state is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ import trio
 from agentlab.connectors.credentials import Credential
 from agentlab.connectors.errors import ConnectorError
 from agentlab.connectors.tee import Branch
+
+# Python's codecs that are no charsets. Punycode takes quadratic time, on the event loop.
+_NOT_CHARSETS = frozenset({"idna", "punycode", "raw-unicode-escape", "unicode-escape"})
 
 
 @dataclass(frozen=True, repr=False, slots=True)
@@ -84,7 +88,9 @@ class Response:
         message = Message()
         with suppress(LookupError, ValueError):
             message["content-type"] = self._head.headers.get("content-type", "")
-            return content.decode(message.get_content_charset("utf-8"), "replace")
+            charset = codecs.lookup(message.get_content_charset("utf-8")).name
+            if charset not in _NOT_CHARSETS:
+                return content.decode(charset, "replace")
         return content.decode("utf-8", "replace")
 
     async def json(self) -> Any:

@@ -292,3 +292,16 @@ async def test_the_signal_stays_on_a_body(fault_server, crm, scope):
         await fault_server.wait_until_disconnected()
         with pytest.raises(ConnectorCancelled):
             await response.read()
+
+
+@pytest.mark.parametrize("codec", ["punycode", "unicode_escape", "Raw-Unicode-Escape"])
+async def test_a_server_cannot_pick_a_codec_that_is_no_charset(fault_server, crm, codec):
+    headers = {"Content-Type": f"text/plain; charset={codec}"}
+    fault_server.script("/", Reply(body=rb"\q\u0041-kva", headers=headers))
+    assert await (await crm.request("GET", "/")).text() == r"\q\u0041-kva"
+
+
+async def test_a_newline_after_a_compressed_body_is_ignored(fault_server, crm):
+    body = gzip.compress(b"whole") + b"\r\n"
+    fault_server.script("/", Reply(body=body, headers={"Content-Encoding": "gzip"}))
+    assert await (await crm.request("GET", "/")).read() == b"whole"
