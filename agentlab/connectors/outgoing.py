@@ -71,7 +71,11 @@ class OneShotBody(Body):
 
     async def finish(self) -> None:
         if inspect.isasyncgen(self._chunks):
-            await self._chunks.aclose()
+            try:
+                await self._chunks.aclose()
+            except Exception as error:
+                # Whatever cut the upload short is the ending that the caller needs to see.
+                report_raise("the request body's clean-up", error)
 
 
 @dataclass(frozen=True, repr=False, slots=True)

@@ -64,6 +64,19 @@ async def test_a_faulty_upload_is_a_connector_error(crm, last, length, message):
     assert crm.statistics().in_use == 0
 
 
+async def test_an_uploads_failed_clean_up_does_not_hide_how_the_request_ended(crm, caplog):
+    async def chunks():
+        try:
+            yield "not bytes"
+        finally:
+            raise OSError("hunter2")
+
+    with pytest.raises(ConnectorError, match="yielded str") as caught:
+        await crm.request("PUT", "/", content=chunks())
+    assert caught.value.may_have_applied
+    assert "clean-up raised OSError" in caplog.text and "hunter2" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
