@@ -17,8 +17,22 @@ from agentlab.remote.errors import RemoteError, describe
 
 T = TypeVar("T")
 
+
+@final
+class Statuses:
+    """What the POSTs of one exchange were answered with. A call can take several rounds."""
+
+    def __init__(self) -> None:
+        self.last: int | None = None
+        self.any_accepted = False
+
+    def note(self, status: int) -> None:
+        self.last = status
+        self.any_accepted |= status < 300
+
+
 # The SDK hides a request's HTTP status, but makes the request in its sender's context.
-http_statuses: ContextVar[list[int]] = ContextVar("agentlab HTTP statuses")
+http_statuses: ContextVar[Statuses] = ContextVar("agentlab HTTP statuses")
 
 # The SDK makes these up itself, and a server gives some while the work goes on.
 _INCONCLUSIVE_CODES = frozenset(
@@ -41,8 +55,8 @@ class Failure(RemoteError):
         self.is_session_gone = is_session_gone
 
 
-def explain(error: BaseException, statuses: list[int]) -> str:
-    refusal = f" (HTTP {statuses[0]})" if statuses and statuses[0] >= 300 else ""
+def explain(error: BaseException, statuses: Statuses) -> str:
+    refusal = f" (HTTP {statuses.last})" if statuses.last and statuses.last >= 300 else ""
     return describe(error) + refusal
 
 
@@ -58,7 +72,7 @@ class Exchange(Generic[T]):
         self.done = trio.Event()
 
     async def run(self) -> None:
-        statuses: list[int] = []
+        statuses = Statuses()
         http_statuses.set(statuses)
         try:
             with self._scope:
@@ -66,7 +80,7 @@ class Exchange(Generic[T]):
                 self.done.set()
         except Exception as error:
             is_gone = isinstance(error, SessionNotFoundError)
-            proof = _proof_in(error, statuses[0] if statuses else None)
+            proof = _proof_in(error, statuses)
             self._fail(Failure(explain(error, statuses), proof, is_session_gone=is_gone))
         finally:
             self.abandon("the connection was closed")
@@ -88,9 +102,10 @@ class Exchange(Generic[T]):
         return self._answer
 
 
-def _proof_in(error: Exception, status: int | None) -> Proof:
+def _proof_in(error: Exception, statuses: Statuses) -> Proof:
+    status = statuses.last
     if status in _REFUSALS:
-        return Proof.NOT_RUN
+        return Proof.NOTHING if statuses.any_accepted else Proof.NOT_RUN
     if isinstance(error, ConnectionClosedError):
         # With a status, the connection that failed was a later one, to resume the answer.
         unreachable = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)

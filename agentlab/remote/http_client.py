@@ -54,7 +54,7 @@ class HttpClient(httpx2.AsyncClient):
             _logger.error("the auth of an MCP connection raised %s", type(error).__name__)
             raise AuthFailed(type(error).__name__) from None
         if is_post and (statuses := http_statuses.get(None)) is not None:
-            statuses[:] = [response.status_code]
+            statuses.note(response.status_code)
         headers = response.headers
         if headers.get("content-encoding", "identity").lower() != "identity":
             await response.aclose()

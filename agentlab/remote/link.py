@@ -15,7 +15,7 @@ from mcp.client import NotificationFilter, advertise
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from agentlab.remote import wire
-from agentlab.remote.exchange import Exchange, Failure, Proof, explain, http_statuses
+from agentlab.remote.exchange import Exchange, Failure, Proof, Statuses, explain, http_statuses
 from agentlab.remote.listing import screen_listing
 from agentlab.remote.progress import read_progress
 
@@ -86,7 +86,7 @@ class Link:
 
     async def run(self, on_end: Callable[[], None]) -> None:
         """Returns once the transport is shut down. `on_end` is called before that begins."""
-        statuses: list[int] = []
+        statuses = Statuses()
         http_statuses.set(statuses)
         try:
             with self._scope:
@@ -149,7 +149,7 @@ class Link:
         self._waiting_for_session.unpark_all()
 
     async def _subscribe(self, client: Client) -> None:
-        http_statuses.set([])
+        http_statuses.set(Statuses())
         delay = 0.25
         while True:
             began = trio.current_time()

@@ -346,3 +346,24 @@ async def test_tls_and_headers_are_as_given(tls):
         async with mounted(url, ssl_context=tls[1], **options) as (_, far):
             assert list(far.tools) == ["pay"]
         assert {request.headers["x-key"] for request in server.requests} == {"k"}
+
+
+async def test_a_refusal_of_a_later_round_does_not_prove_that_the_call_never_ran(fault_server):
+    fresh = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+    results = {
+        "server/discover": {**HELLO, **fresh, "supportedVersions": ["2026-07-28"]},
+        "tools/list": {**LISTING, **fresh},
+        "tools/call": {"resultType": "input_required", "requestState": "half done"},
+    }
+
+    def answer(request):
+        message = request.json()
+        if "requestState" in message["params"]:
+            return Reply(429)
+        return json_reply(message["id"], results[message["method"]])
+
+    fault_server.script("/mcp", answer)
+    async with mounted(f"{fault_server.url}/mcp") as (supervisor, _):
+        outcome = (await supervisor.execute_with_outcome("pay")).outcome
+    assert outcome.completion == "unknown"
+    assert "(HTTP 429); the call may still be running" in outcome.error.message
