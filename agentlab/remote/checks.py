@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 from collections.abc import Iterable
 
 from agentlab._checks import check_seconds
@@ -28,3 +29,10 @@ def name_set(option: str, names: Iterable[str]) -> frozenset[str]:
     for name in unique:
         check_text(f"an item of {option}", name)
     return unique
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ipaddress
 import logging
+import re
 import socket
 from collections.abc import Iterable
 from typing import Any, Unpack, cast
@@ -15,11 +15,12 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from agentlab import Supervisor
 from agentlab._checks import check_count
-from agentlab.remote.checks import check_text, name_set
+from agentlab.remote.checks import check_text, is_loopback, name_set
 from agentlab.remote.http_guard import PATH, Authenticate, Guard, account_of, host_name
 from agentlab.remote.service import ServeOptions, Service
 
 _LOOPBACK_NAMES = frozenset({"localhost", "127.0.0.1", "::1"})
+_ORIGIN = re.compile(r"null|[a-z][a-z0-9+.-]*://[^/?#@*\s]+")
 _BACKLOG = 1_024
 _STALLED_CLIENT_TIMEOUT_MS = 30_000
 
@@ -56,13 +57,13 @@ async def serve_http(
         if authenticate is not None:
             raise TypeError("authenticate decides the account, so pass only one of the two")
     check_count("max_request_bytes", max_request_bytes)
-    named_hosts = name_set("allowed_hosts", allowed_hosts) | {host}
+    hosts, origins = _hosts(allowed_hosts, host), _origins(allowed_origins)
     service = Service(supervisor, account_of, **options)
     sessions = StreamableHTTPSessionManager(service.server, max_request_body_size=max_request_bytes)
     guard = Guard(
         sessions.handle_request,
-        hosts=_LOOPBACK_NAMES | {host_name(name) or name.lower() for name in named_hosts},
-        origins=frozenset(map(str.lower, name_set("allowed_origins", allowed_origins))),
+        hosts=hosts,
+        origins=origins,
         authenticate=authenticate,
         account=account or "default",
     )
@@ -96,17 +97,29 @@ def _check_address(host: str, port: int, authenticate: Authenticate | None) -> N
         raise ValueError(f"port must be an int from 0 to 65535, not {port!r}")
     if authenticate is not None and not callable(authenticate):
         raise TypeError("authenticate must be a function from a token to its account, or None")
-    if authenticate is None and not _is_loopback(host):
+    if authenticate is None and not is_loopback(host):
         raise ValueError(
             f"{host!r} is not a loopback address, so serving on it needs authentication"
         )
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def _hosts(allowed: Iterable[str], own: str) -> frozenset[str]:
+    names = name_set("allowed_hosts", allowed)
+    for name in names:
+        if re.search(r"[/*,\s]", name):
+            raise ValueError(f"an allowed host is one name, such as 'tools.example', not {name!r}")
+    return _LOOPBACK_NAMES | {host_name(name) or name.lower() for name in (*names, own)}
+
+
+def _origins(allowed: Iterable[str]) -> frozenset[str]:
+    origins = frozenset(map(str.lower, name_set("allowed_origins", allowed)))
+    for origin in origins:
+        if not _ORIGIN.fullmatch(origin):
+            raise ValueError(
+                "an allowed origin is like 'https://app.example', with no path, final slash or "
+                f"wildcard, not {origin!r}"
+            )
+    return origins
 
 
 async def _listen(host: str, port: int) -> socket.socket:

@@ -15,6 +15,7 @@ import trio
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
+from agentlab.remote.checks import is_loopback
 from agentlab.remote.http_client import HttpClient, Inbox
 from agentlab.remote.wire import MAX_MESSAGE_BYTES
 
@@ -36,7 +37,7 @@ class HttpTransport:
         ssl_context: ssl.SSLContext | None,
         connect_timeout: float,
     ) -> None:
-        _check_url(url)
+        parsed = _parse_url(url)
         # Compressed, a response could be any size once it is inflated.
         fields = {**(headers or {}), "Accept-Encoding": "identity"}
         if token is not None:
@@ -60,6 +61,8 @@ class HttpTransport:
             headers=fields,
             auth=auth,
             verify=ssl_context or True,
+            # A proxy from the environment would be shown the token, and reach its own loopback.
+            mounts={f"all://{parsed.netloc.decode()}": None} if is_loopback(parsed.host) else None,
             # A call's own deadline bounds it, and `max_in_flight` bounds the connections.
             timeout=httpx2.Timeout(None, connect=connect_timeout),
             limits=httpx2.Limits(
@@ -96,7 +99,7 @@ async def _relay(incoming: Any, inbox: Inbox) -> None:
             await inbox.send(message)
 
 
-def _check_url(url: str) -> None:
+def _parse_url(url: str) -> httpx2.URL:
     # No message repeats the URL, which may hold a key.
     try:
         parsed = httpx2.URL(url) if isinstance(url, str) else None
@@ -106,3 +109,4 @@ def _check_url(url: str) -> None:
         raise ValueError("url must be a str such as 'http://127.0.0.1:8000/mcp'")
     if parsed.userinfo:
         raise ValueError("a URL gets logged, so pass its credentials as token= or auth=")
+    return parsed

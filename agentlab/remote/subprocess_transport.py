@@ -90,14 +90,17 @@ class SubprocessTransport:
         except OSError as error:
             missing = error.filename or program
             raise RemoteError(f"it could not be started: {error.strerror}: {missing}") from error
+        except ValueError as error:  # A null character, or "=" in a variable's name.
+            raise RemoteError(f"it could not be started: {error}") from error
 
 
 async def _stop(process: trio.Process) -> int | None:
     """MCP's shutdown: hang up, terminate, kill. Gives the status if hanging up was enough."""
     assert process.stdin is not None and process.stdout is not None
+    output_ended = trio.Event()
     async with process.stdout, trio.open_nursery() as nursery:
         # A server that is blocked on writing would never notice the end of its input.
-        nursery.start_soon(_discard, process.stdout)
+        nursery.start_soon(_discard, process.stdout, output_ended)
         await process.stdin.aclose()
         with trio.move_on_after(EXIT_TIMEOUT):
             await process.wait()
@@ -106,17 +109,19 @@ async def _stop(process: trio.Process) -> int | None:
             _end_group(process, forcibly=False)
             with trio.move_on_after(TERMINATE_TIMEOUT):
                 await process.wait()
-        if process.returncode is None:
+                # A launcher such as `sh` or `npx` can die before the server that it started.
+                await output_ended.wait()
             _end_group(process, forcibly=True)
             await process.wait()
         nursery.cancel_scope.cancel()
     return status
 
 
-async def _discard(stream: trio.abc.ReceiveStream) -> None:
+async def _discard(stream: trio.abc.ReceiveStream, ended: trio.Event) -> None:
     with suppress(trio.BrokenResourceError):
         while await stream.receive_some():
             pass
+    ended.set()
 
 
 def _end_group(process: trio.Process, *, forcibly: bool) -> None:

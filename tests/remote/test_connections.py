@@ -1,6 +1,8 @@
 """Opening and closing."""
 
 import itertools
+import os
+import signal
 import sys
 from urllib.parse import urlsplit
 
@@ -197,3 +199,38 @@ async def test_an_auth_that_raises_fails_only_its_own_request(caplog):
         assert "AuthFailed" in message and "hunter2" not in message + caplog.text
         tokens.update(TOKENS)
         assert (await supervisor.execute("whoami"))["account"] == "acme"
+
+
+async def test_a_stubborn_server_is_killed_though_its_launcher_dies_first(monkeypatch, tmp_path):
+    monkeypatch.setattr(subprocess_transport, "EXIT_TIMEOUT", 0.01)
+    monkeypatch.setattr(subprocess_transport, "TERMINATE_TIMEOUT", 0.5)
+    # An orphan may stay a zombie, so the sign of its death is the end of a pipe that it holds.
+    os.mkfifo(held := tmp_path / "held")
+    launcher = ["sh", "-c", '"$@" 3>"$0"; true', held, *scripted(stubborn=True)]
+    async with trio.lowlevel.FdStream(os.open(held, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        async with mounted(launcher) as (supervisor, _):
+            pid = (await supervisor.execute("obey"))["pid"]
+        with trio.move_on_after(30):
+            assert await pipe.receive_some() == b""
+            return
+    os.kill(pid, signal.SIGKILL)
+    pytest.fail("the server outlived its connection")
+
+
+async def test_an_impossible_environment_is_named():
+    async with open_client(ToolRegistry()) as client:
+        with pytest.raises(RemoteError, match="could not be started: illegal environment"):
+            await client.connect_stdio("far", scripted(), env={"KEY=value": ""})
+
+
+async def test_a_loopback_server_is_never_reached_through_a_proxy(monkeypatch, fault_server):
+    for name in ("http_proxy", "all_proxy"):
+        monkeypatch.setenv(name, fault_server.url)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    async with (
+        serving([add], authenticate=ACCOUNTS.get) as (_, url),
+        mounted(url, token=TOKENS["acme"]) as (supervisor, _),
+    ):
+        assert await supervisor.execute("add", {"a": 1, "b": 2}) == {"sum": 3}
+    assert fault_server.requests == []

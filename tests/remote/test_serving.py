@@ -258,6 +258,10 @@ async def test_a_session_belongs_to_the_account_that_opened_it(caplog):
         ({"authenticate": ACCOUNTS.get, "account": "acme"}, "only one of the two"),
         ({"retention": float("nan")}, "retention must be"),
         ({"allowed_hosts": "tools.example"}, "takes a list"),
+        ({"allowed_hosts": ["*"]}, "is one name"),
+        ({"allowed_hosts": ["http://localhost"]}, "is one name"),
+        ({"allowed_origins": ["http://localhost:3000/"]}, "final slash"),
+        ({"allowed_origins": ["localhost:3000"]}, "an allowed origin is like"),
     ],
 )
 async def test_bad_options_are_refused_before_anything_is_bound(supervisor, options, cause):
