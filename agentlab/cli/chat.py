@@ -171,14 +171,17 @@ class _Chat:
         return line.decode(sys.stdin.encoding, "replace")
 
     async def _take_turn(self, prompt: str | None) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
         try:
-            async with self._agent.stream(prompt) as events:
-                async for event in events:
-                    self._transcript.show(event)
+            # Ctrl-C ends a turn through the agent, so that its calls' outcomes are still shown.
+            with trio.CancelScope(shield=True):
+                async with self._agent.stream(prompt) as events:
+                    async for event in events:
+                        self._transcript.show(event)
         except ProviderError as error:
             self._transcript.note(f"error: {error}", "red")
             if not self._is_interactive:
-                self._exit_status = 1
+                self._exit_status = self._exit_status or 1
         finally:
             self._transcript.end_run()
 
@@ -187,6 +190,7 @@ class _Chat:
             if not self._is_interactive:
                 self._exit_status = 128 + signal.SIGINT
                 self._scope.cancel()
+                self._agent.cancel()
             elif self._is_at_prompt:
                 count = self._agent.cancel_background()
                 self._transcript.note(f"cancelled {count}" if count else "Ctrl-D leaves.")

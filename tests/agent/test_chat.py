@@ -120,6 +120,26 @@ async def test_piped_input_waits_for_background_work_and_text_stays_text(launch,
     assert (first["model"], first["system"]) == ("claude-haiku-5-5", "Be brief.")
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGINT")
+async def test_ctrl_c_with_piped_input_shows_the_outcome_and_leaves(launch, fake):
+    fake.reply(fake.tool_use("hang"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = await trio.lowlevel.open_process(**launch(), **pipes)
+    try:
+        async with process.stdin, process.stdout:
+            await process.stdin.send_all(b"first\nsecond\n")
+            output = b""
+            while b"halfway" not in output:
+                output += await anext(process.stdout)
+            process.send_signal(signal.SIGINT)
+            output += b"".join([chunk async for chunk in process.stdout])
+        assert await process.wait() == 130
+    finally:
+        process.kill()
+    assert b"hang cancelled" in output
+    assert len(fake.requests) == 1
+
+
 async def test_a_missing_key_gets_one_line(launch, fake):
     done = await trio.run_process(**launch(key=None), capture_stderr=True, check=False)
     assert done.returncode == 2
