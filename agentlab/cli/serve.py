@@ -79,11 +79,17 @@ def command(
     try:
         trio.run(_run, serve, registry, timeout)
     except* (OSError, ValueError) as group:
-        cause: BaseException = group
-        while isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
+        cause = _first_leaf(group)
         hint = ": pass --tokens FILE" if "needs authentication" in str(cause) else ""
         raise InputError(f"cannot serve: {cause}{hint}") from None
+    except* (SystemExit, KeyboardInterrupt) as exits:  # From a tool.
+        raise _first_leaf(exits) from None
+
+
+def _first_leaf(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
 
 
 def _parse_address(address: str) -> dict[str, Any]:
@@ -95,19 +101,30 @@ def _parse_address(address: str) -> dict[str, Any]:
 
 def _read_tokens(path: Path) -> Callable[[str], str | None]:
     # No message quotes the file: a token could stand anywhere in a bad one.
+    advice = f'{path} must hold a JSON object such as {{"account": "token"}}'
     try:
-        entries = json.loads(path.read_bytes())
+        # As pairs, because a dict would silently keep only the last token of a repeated name.
+        entries = json.loads(path.read_bytes(), object_pairs_hook=tuple)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        cause = f"{place} is not JSON ({error.msg})" if error.doc.strip() else "it is empty"
+        raise InputError(f"{advice}, but {cause}") from None
+    except UnicodeError:
+        raise InputError(f"{advice}: save it as UTF-8") from None
     except (ValueError, RecursionError):
         entries = None
-    if not isinstance(entries, dict) or not entries:
-        raise InputError(f'{path} must hold a JSON object such as {{"account": "token"}}')
+    if not isinstance(entries, tuple) or not entries:
+        raise InputError(advice)
+    first_entries: dict[str, int] = {}
     accounts: dict[bytes, str] = {}
-    for number, (account, token) in enumerate(entries.items(), 1):
+    for number, (account, token) in enumerate(entries, 1):
         is_token = isinstance(token, str) and token and all("!" <= each <= "~" for each in token)
         if not account or not is_token:
             raise InputError(f"{path}: entry {number} needs a name and an ASCII token, no spaces")
+        if (first := first_entries.setdefault(account, number)) != number:
+            raise InputError(f"{path}: entries {first} and {number} name the same account")
         if accounts.setdefault(_fingerprint(token), account) != account:
             raise InputError(f"{path}: entry {number} has the token of another account")
     return lambda token: accounts.get(_fingerprint(token))

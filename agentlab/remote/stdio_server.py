@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import logging
 import os
+import select
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, Unpack, final
@@ -116,7 +117,7 @@ class _ThreadStream(trio.abc.Stream):
         self._outgoing = outgoing
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        return await self._incoming.use(os.read, max_bytes or 2**16)
+        return await self._incoming.use(_read_some, max_bytes or 2**16)
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await self._outgoing.use(_write_all, memoryview(data))
@@ -130,6 +131,17 @@ class _ThreadStream(trio.abc.Stream):
         await trio.lowlevel.checkpoint()
 
 
+def _read_some(descriptor: int, max_bytes: int) -> bytes:
+    while True:
+        try:
+            return os.read(descriptor, max_bytes)
+        except BlockingIOError:  # The mode is shared with the parent process, which may set it.
+            select.select([descriptor], [], [])
+
+
 def _write_all(descriptor: int, data: memoryview) -> None:
     while data:
-        data = data[os.write(descriptor, data) :]
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])

@@ -56,6 +56,34 @@ def test_the_library_call_takes_stdio_too_and_ends_with_its_input():
     assert done.stderr == "printed early\nprinted late\n"
 
 
+def test_standard_streams_that_were_left_non_blocking_still_serve():
+    ours, theirs = socket.socketpair()
+    theirs.setblocking(False)
+    text = "x" * 2**21  # More than the socket's buffer holds.
+    params = {"name": "echo", "arguments": {"value": text}}
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    with subprocess.Popen(SERVE, stdin=theirs, stdout=theirs), ours, ours.makefile("rw") as wire:
+        theirs.close()
+        for message in (hello(), call):
+            print(json.dumps(message), file=wire, flush=True)
+            answer = json.loads(wire.readline())
+    assert answer["result"]["content"][0]["text"] == text
+
+
+def test_a_tools_exit_is_answered_and_gives_the_process_its_status(tmp_path):
+    tools = tmp_path / "tools.py"
+    tools.write_text("import agentlab\n@agentlab.tool\nasync def leave(): raise SystemExit(3)\n")
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "leave"}}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*SERVE[:-1], tools], text=True, **pipes) as process:
+        for message in (hello(), call):
+            print(json.dumps(message), file=process.stdin, flush=True)
+            answer = json.loads(process.stdout.readline())
+        _, log = process.communicate()
+    assert answer["result"]["isError"]
+    assert process.returncode == 3 and "Traceback" not in log
+
+
 async def test_a_second_signal_does_not_wait_for_work_that_ignores_its_cancel():
     with http_process([*SERVE, "--http", "0", "--retention", "5"]) as (process, url):
         async with mounted(url) as (supervisor, far):
@@ -94,11 +122,16 @@ def refusal(monkeypatch, tmp_path):
         ("--http 0 --tokens t", "acme hunter2", "must hold a JSON object"),
         ("--http 0 --tokens t", '{"acme": "hunter2 "}', "entry 1 needs"),
         ("--http 0 --tokens t", '{"a": "hunter2", "b": "hunter2"}', "token of another account"),
+        ("--http 0 --tokens t", '{"a": "hunter2", "a": "x"}', "1 and 2 name the same account"),
+        ("--http 0 --tokens t", '{"a": "hunter2"\n "b": "x"}', "line 2, column 2 is not JSON"),
+        ("--http 0 --tokens t", '[["a", "hunter2"]]', "must hold a JSON object"),
+        ("--http 0 --tokens t", '{"M\xfcller": "hunter2"}', "save it as UTF-8"),
+        ("--http 0 --tokens t", "", "it is empty"),
         ("--http 0 --tokens t --account a", '{"a": "hunter2"}', "leave out --account"),
     ],
 )
 def test_bad_input_is_one_line_that_names_the_cause(refusal, tmp_path, arguments, tokens, cause):
-    (tmp_path / "t").write_text(tokens or "")
+    (tmp_path / "t").write_text(tokens or "", encoding="latin-1")
     output = refusal(*arguments.split())
     assert cause in output and "hunter2" not in output
 
