@@ -265,7 +265,7 @@ async def test_a_session_belongs_to_the_account_that_opened_it(caplog):
     ],
 )
 async def test_bad_options_are_refused_before_anything_is_bound(supervisor, options, cause):
-    with trio.CancelScope() as scope, pytest.raises((TypeError, ValueError), match=cause):
+    with pytest.raises((TypeError, ValueError), match=cause), trio.CancelScope() as scope:
         scope.cancel()  # So that nothing can be bound if a check is missing.
         await serve_http(supervisor, **options)
 
