@@ -208,11 +208,15 @@ class Pipeline:
         return self.returned(value)
 
     def returned(self, value: Any) -> Ending:
-        result_type = self.spec.signature.result_type
         try:
-            if result_type is not None:
-                value = ResultEncoder().encode(result_type, value)
-            result = snapshot(value)
+            try:
+                result = snapshot(value)
+            except PayloadError:
+                # Plain JSON is the same encoded or not, so only now is the annotation of interest.
+                shape = self.spec.signature.result_shape()
+                if shape is None:
+                    raise
+                result = snapshot(ResultEncoder().encode(shape, value))
         except Exception as error:
             self.log_error("returned a value that is not JSON", error)
             return self.failed(NON_JSON_PAYLOAD, error)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +15,18 @@ from agentlab.tools.decoding import RecordType, bare, class_of, is_number
 from agentlab.tools.signature import TypedSignature, source_of
 from agentlab.tools.strict_json import snapshot
 
+_HEADINGS = "Args|Arguments|Parameters|Params|Returns|Raises"
+# The parts that are about the signature. All else in a docstring is meant for the model, which
+# docstring_parser's `description` would cut at the first section.
+_SIGNATURE_SECTIONS = re.compile(
+    rf"""
+      ^(?:{_HEADINGS}):[ ]*(?:\n+[ \t].*)+                 # Google
+    | ^(?:{_HEADINGS})\n-{{3,}}(?:\n(?!.+\n-{{3,}}).*)*      # NumPy
+    | ^[:@](?:param|arg|type|returns?|rtype|raises?)\b.*(?:\n[ \t].*)*  # reST and Epydoc
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
+
 
 def read_docstring(function: Any) -> tuple[str, dict[str, str]]:
     """The description of the function, and of each parameter that its docstring mentions."""
@@ -22,9 +36,12 @@ def read_docstring(function: Any) -> tuple[str, dict[str, str]]:
     text = inspect.getdoc(source)
     if source.__name__ == "__call__" and not source.__doc__:
         text = inspect.getdoc(function) if function.__doc__ else None
-    parsed = docstring_parser.parse(text or "")
-    notes = {each.arg_name.lstrip("*"): each.description or "" for each in parsed.params}
-    return (parsed.description or "").strip(), notes
+    notes = {
+        name.strip(" *"): each.description or ""
+        for each in docstring_parser.parse(text or "").params
+        for name in each.arg_name.split(",")
+    }
+    return re.sub(r"\n{3,}", "\n\n", _SIGNATURE_SECTIONS.sub("", text or "")).strip(), notes
 
 
 def derive_schema(signature: TypedSignature, notes: dict[str, str]) -> dict[str, Any]:
@@ -72,6 +89,13 @@ def _as_json(value: Any) -> Any:
     return msgspec.json.decode(msgspec.json.encode(value))
 
 
+def _drop_computed_fields(cls: Any, definition: dict[str, Any]) -> None:
+    if definition and dataclasses.is_dataclass(cls):
+        for name in (field.name for field in dataclasses.fields(cls) if not field.init):
+            definition["properties"].pop(name, None)
+            definition["required"] = [each for each in definition["required"] if each != name]
+
+
 class _Sharpener:
     """Adds what msgspec leaves unsaid, so that a model is not refused for a rule it never saw."""
 
@@ -85,7 +109,9 @@ class _Sharpener:
                 for branch in schema.get("anyOf", ()):
                     self.visit(member, branch)
         elif isinstance(info, RecordType):
-            properties = self._unvisited.pop(class_of(info).__name__, {}).get("properties", {})
+            definition = self._unvisited.pop(class_of(info).__name__, {})
+            _drop_computed_fields(class_of(info), definition)
+            properties = definition.get("properties", {})
             for field in info.fields:
                 if field.encode_name in properties:
                     self.visit(field.type, properties[field.encode_name])

@@ -7,14 +7,15 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, final
 
 from msgspec import inspect as types
 
 from agentlab.tools.decoding import Decoder, DecoderBuilder, decode_at, unchanged
-from agentlab.tools.encoding import declared_result
 from agentlab.tools.invocation import Invocation
+from agentlab.tools.shapes import Shape, shape_of
 
 _SUPPORTED = "JSON types, Literal, Enum, Struct, dataclass or TypedDict"
 
@@ -32,7 +33,9 @@ class RawSignature:
     """The calling convention of `create_outcome_tool`: `execute(arguments, invocation)`."""
 
     wants_invocation = True
-    result_type = None
+
+    def result_shape(self) -> None:
+        return None
 
     def decode(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments
@@ -56,11 +59,12 @@ class TypedSignature:
         self._decode_extra: Decoder = unchanged
         self._hidden: set[str] = set()
 
-        resolve = functools.partial(_resolve, source_of(function), local_names)
-        signature = inspect.signature(function)
+        self._source = source_of(function)
+        owner = type(getattr(function, "__self__", None))
+        nested_classes = {name: v for name, v in vars(owner).items() if isinstance(v, type)}
+        resolve = functools.partial(_resolve, self._source, {**nested_classes, **local_names})
         # What a partial has bound is the host's choice, and no model may override it.
-        if isinstance(function, functools.partial):
-            self._hidden.update(function.keywords)
+        signature = inspect.signature(_without_wrappers(function, self._hidden))
         builder = DecoderBuilder()
         for parameter in list(signature.parameters.values())[is_method:]:
             if parameter.name in self._hidden:
@@ -74,11 +78,17 @@ class TypedSignature:
                 ) from error
         self._hidden.update(self._injected)
         self.wants_invocation = bool(self._injected)
-        try:
-            self.result_type = declared_result(resolve(signature.return_annotation))
-        except (NameError, AttributeError, SyntaxError):
-            # A name imported only for type checking declares nothing at run time.
-            self.result_type = None
+        self._return_annotation = signature.return_annotation
+        self._result_shape: Shape | None = None
+        # The type may be defined further down, or imported only for type checking.
+        with suppress(NameError, AttributeError, SyntaxError, TypeError):
+            self._result_shape = shape_of(resolve(self._return_annotation))
+
+    def result_shape(self) -> Shape | None:
+        """None without a return annotation. Raises `NameError` if that still cannot be resolved."""
+        if self._result_shape is None:
+            self._result_shape = shape_of(_resolve(self._source, {}, self._return_annotation))
+        return None if self._return_annotation is inspect.Parameter.empty else self._result_shape
 
     @property
     def reserved_names(self) -> list[str]:
@@ -94,6 +104,11 @@ class TypedSignature:
         if _is_invocation(parameter.annotation):
             self._injected.append(name)
             return
+        if _has_foreign_constraint(parameter.annotation) or _is_foreign(parameter.default):
+            raise TypeError(
+                f"pydantic's constraints on {name!r} would be ignored: "
+                "write Annotated[T, msgspec.Meta(...)], with a plain default"
+            )
         try:
             decode = builder.build(types.type_info(parameter.annotation))
         except TypeError as error:
@@ -121,6 +136,32 @@ class TypedSignature:
             leading = [arguments.pop(each.name, each.default) for each in self._positional]
             return function(*leading, **arguments)
         return function(**arguments)
+
+
+def _without_wrappers(function: Any, bound_names: set[str]) -> Any:
+    """The callable that has the right signature. Adds the keywords that partials have bound."""
+    while hasattr(function, "__wrapped__") and not (
+        isinstance(function, functools.partial)
+        or inspect.ismethod(function)
+        or hasattr(function, "__signature__")
+    ):
+        function = function.__wrapped__
+    if not isinstance(function, functools.partial):
+        return function
+    bound_names.update(function.keywords)
+    inner = _without_wrappers(function.func, bound_names)
+    return functools.partial(inner, *function.args, **function.keywords)
+
+
+def _is_foreign(value: object) -> bool:
+    package = type(value).__module__.partition(".")[0]
+    return package in ("pydantic", "annotated_types")
+
+
+def _has_foreign_constraint(annotation: Any) -> bool:
+    return any(
+        _is_foreign(each) or _has_foreign_constraint(each) for each in typing.get_args(annotation)
+    )
 
 
 def _resolve(source: Any, local_names: Mapping[str, Any], annotation: Any) -> Any:

@@ -198,14 +198,16 @@ def tool(
     def decorate(function: Any) -> Tool[..., Any]:
         if isinstance(function, Tool):
             function = function._spec.function
-        if not callable(function):
+        if isinstance(function, staticmethod):
+            function = function.__func__
+        if not callable(function) and not isinstance(function, classmethod):
             raise TypeError(f"@tool takes a function, not {function!r}; options go by keyword")
         own_name = source_of(function).__name__
         with _naming(own_name if name is None else name):
             if name is None and own_name in ("<lambda>", "__call__"):
                 raise ValueError("it has no name of its own, so pass name=")
-            _check_handler(function)
             is_method = _is_unbound_method(function)
+            _check_handler(function)
             signature = TypedSignature(function, local_names, is_method=is_method)
             summary, notes = read_docstring(function)
             definition = ToolDefinition(
@@ -228,8 +230,15 @@ def _naming(name: object) -> Iterator[None]:
 
 
 def _is_unbound_method(function: Any) -> bool:
-    first = next(iter(inspect.signature(function).parameters), None)
-    return inspect.isfunction(function) and first == "self"
+    source = source_of(function)
+    is_in_class = source.__qualname__.split(".")[-2:-1] not in ([], ["<locals>"])
+    bare = function.__func__ if isinstance(function, classmethod) else function
+    first = next(iter(inspect.signature(bare).parameters), None)
+    if first == "self" and inspect.isfunction(function):
+        return True
+    if is_in_class and first in ("self", "cls"):
+        raise TypeError("leave this method undecorated, and pass it bound: tool(owner.method)")
+    return False
 
 
 def _check_handler(function: object) -> None:
@@ -252,6 +261,9 @@ def _assemble(
     is_async, run_in = is_async_callable(function), options.get("run_in")
     if is_async and run_in == "thread":
         raise ValueError("an async function cannot run in a thread: drop run_in, or use `def`")
+    if run_in != "thread":
+        # A plain `def wrapper` around an async function hands on its coroutine.
+        is_async = is_async or inspect.iscoroutinefunction(source_of(function))
     if run_in == "process":
         check_process_support()
         if needs_instance:

@@ -7,9 +7,11 @@ import enum
 import functools
 import math
 import uuid
+from collections.abc import Sequence
 from typing import Annotated, Any, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import msgspec
+import pydantic
 import pytest
 
 from agentlab import (
@@ -70,6 +72,11 @@ class Point(NamedTuple):
 
 class Page(msgspec.Struct, Generic[T]):
     items: list[T]
+
+
+@dataclasses.dataclass
+class Receipt:
+    paid_by: Tree | Card | Point
 
 
 def run(tool, arguments=None):
@@ -204,6 +211,11 @@ def test_a_value_that_cannot_be_built_is_invalid_before_the_handler(annotation, 
         (Query, {"limit": 1, "since": datetime.date(2030, 1, 31)}),
         (datetime.datetime, datetime.datetime(2030, 1, 31, tzinfo=datetime.UTC)),
         (Page[Level], Page([Level.LOW])),
+        (Receipt, Receipt(Tree(1))),
+        (list[Card] | list[Tree], [Tree(1)]),
+        (Sequence[Tree | Card], (Card(4),)),
+        (tuple[str | datetime.date, int], (datetime.date(2030, 1, 31), 1)),
+        (Annotated[dict[Literal[1, 2], set[Colour]], "note"], {1: {Colour.RED}}),
     ],
     ids=str,
 )
@@ -333,3 +345,93 @@ def test_a_bad_schema_is_refused_with_the_tools_name_and_the_mend(schema, mend):
 def test_execute_must_take_arguments_and_an_invocation():
     with pytest.raises(TypeError, match=r"tool 't': .*\(arguments, invocation\)"):
         create_outcome_tool(definition=ToolDefinition(name="t"), execute=print_nothing)
+
+
+@tool
+def returns_a_later_class() -> Later:
+    return Later(id=1)
+
+
+class Later(pydantic.BaseModel):
+    id: int
+
+
+def test_a_return_type_may_be_defined_later_or_be_a_pydantic_model():
+    assert run(returns_a_later_class).result == {"id": 1}
+    assert give("Stranger", 1).result == 1
+    assert "Stranger" in str(give("Stranger", (1,)).exception)
+
+
+def test_pydantic_constraints_are_refused_and_not_ignored():
+    def by_default(n: int = pydantic.Field(5, ge=1)): ...
+    def by_annotation(n: list[pydantic.PositiveInt]): ...
+
+    for function in (by_default, by_annotation):
+        with pytest.raises(TypeError, match=r"'n'.*msgspec\.Meta"):
+            tool(function)
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def test_what_a_partial_binds_stays_hidden_under_wrappers():
+    def query(tenant: str, sql: str):
+        return tenant
+
+    for bound in (
+        logged(functools.partial(query, tenant="mine")),
+        functools.update_wrapper(functools.partial(query, "mine"), query),
+    ):
+        hidden = tool(bound, name="query")
+        assert run(hidden, {"sql": ""}).result == "mine"
+        assert code(run(hidden, {"sql": "", "tenant": "theirs"})) == "INVALID_ARGUMENTS"
+
+
+async def test_an_async_function_stays_async_under_a_wrapper_or_staticmethod():
+    async def double(n: int):
+        return 2 * n
+
+    for wrapped in (logged(double), staticmethod(double)):
+        assert (await EventKernel().dispatch(tool(wrapped), {"n": 2})).result == 4
+
+
+def test_a_method_that_cannot_be_bound_later_is_refused():
+    class Shop:
+        def of_class(cls): ...
+        def cached(self): ...
+
+    for method in (Shop.of_class, classmethod(Shop.of_class), functools.cache(Shop.cached)):
+        with pytest.raises(TypeError, match="pass it bound"):
+            tool(method)
+
+
+def test_a_computed_field_is_not_asked_for():
+    @dataclasses.dataclass
+    class Line:
+        count: int
+        total: int = dataclasses.field(init=False)
+
+    assert receive(Line, {"count": 2}).count == 2
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        "Args:\n    cents: How much.\n\nReturns:\n    An id.\n\n",
+        ":param cents: How much.\n:returns: An id.\n\n",
+        "Parameters\n----------\ncents, tip : int\n    How much.\n\n",
+    ],
+)
+def test_a_docstring_loses_only_what_is_about_the_signature(sections):
+    def pay(cents: int): ...
+
+    rest = "Notes\n-----\nNever twice." if "--" in sections else "Never twice."
+    pay.__doc__ = f"Pay.\n\n{sections}{rest}"
+    definition = tool(pay).definition
+    assert definition.description == f"Pay.\n\n{rest}"
+    assert definition.parameters["properties"]["cents"]["description"] == "How much."
