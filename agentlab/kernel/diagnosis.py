@@ -16,6 +16,7 @@ from agentlab.tools.definition import CheckedDefinition, compile_schema
 # Values times the union branches that may visit each.
 MAX_DIAGNOSED_VISITS = 5_000
 MAX_MISSING_IN_LARGE_ARGUMENTS = 1_000
+KEPT_ITEMS = 20
 
 
 def list_errors(
@@ -28,6 +29,9 @@ def list_errors(
         if _recursive_branches(schema) > 1:
             return [], False
         if not _lacks_only_a_few_fields(schema, arguments):
+            # Even a union's first error holds every error of every branch.
+            if any("anyOf" in each or "oneOf" in each for each in _objects(schema)):
+                return _errors_in_beginning(definition, arguments), False
             try:
                 validator.validate(arguments)
             except ValidationError as error:
@@ -35,6 +39,20 @@ def list_errors(
     elif _exceeds_visits(arguments, _recursive_branches(schema)):
         return [], False
     return list(validator.iter_errors(arguments)), True
+
+
+def _errors_in_beginning(definition: CheckedDefinition, arguments: Any) -> list[ValidationError]:
+    beginning = _cut_arrays(arguments)
+    if _exceeds_visits(beginning, 1):
+        return []
+    errors = definition.validator.iter_errors(beginning)
+    return [error for error in errors if error.kind.name not in ("minItems", "contains")][:1]
+
+
+def _cut_arrays(node: Any) -> Any:
+    if type(node) is dict:
+        return {key: _cut_arrays(item) for key, item in node.items()}
+    return [_cut_arrays(item) for item in node[:KEPT_ITEMS]] if type(node) is list else node
 
 
 def _exceeds_visits(arguments: dict[str, Any], branches: int) -> bool:

@@ -217,3 +217,10 @@ def test_a_deep_recursive_union_is_refused_without_listing_its_errors():
 def test_a_backtracking_pattern_does_not_hang():
     schema = {"properties": {"text": {"pattern": "^(a+)+$"}}}
     assert message(schema, {"text": "a" * 200 + "!"}).startswith("$.text")
+
+
+def test_a_union_around_countless_errors_is_explained_by_its_first_items():
+    schema = {"properties": {"ids": {"anyOf": [{"items": {"type": "integer"}}, {"type": "null"}]}}}
+    text = message(schema, {"ids": ["7"] * 200_000})
+    assert text.startswith("$.ids[0]: expected integer")
+    assert "more" not in text
