@@ -1,8 +1,9 @@
 """Concurrency limits, and the fair queue in front of them.
 
 A call needs one slot in each of several pools, and takes them all at once or none. One account's
-calls with the same needs wait in one lane, and a lane is parked at a pool that is full. So a
-freed slot looks only at lanes that it can help, and serves their accounts in turn.
+calls with the same needs wait in one lane. A lane that a pool of its own holds back is parked at
+that pool. Any other stands in line with the lanes that need the same shared pools. So a freed slot
+looks only at the head of each line, and goes to the account whose last turn is longest ago.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable
 from itertools import count
-from typing import final
+from typing import Any, final
 
 import msgspec
 import trio
@@ -18,8 +19,9 @@ import trio
 from agentlab._checks import check_count
 from agentlab.tools.tool import ToolSpec
 
-# A pool is its name and size. Pools that accounts share come first, so they choose first.
-Pool = tuple[Hashable, int]
+# A pool's name is what it limits and whose it is: an account's, a lender's, or None if shared.
+Name = tuple[Hashable, Hashable]
+Pool = tuple[Name, int]
 Needs = tuple[Pool, ...]
 
 
@@ -46,9 +48,9 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
         elif spec.place == "process":
             workers, own_workers = self.max_processes, self.max_processes_per_account
         pools = (
-            ("calls", self.max_concurrency),
-            (spec.place, workers),
-            (("tool", spec.name), spec.max_concurrency),
+            (("calls", None), self.max_concurrency),
+            ((spec.place, None), workers),
+            ((("tool", spec.name), None), spec.max_concurrency),
             (("calls", account), self.max_concurrency_per_account),
             ((spec.place, account), own_workers),
         )
@@ -75,12 +77,14 @@ class Ticket:
 
 
 class _Lane:
-    __slots__ = ("key", "parked_at", "tickets")
+    __slots__ = ("account", "needs", "parked_at", "shared", "tickets")
 
-    def __init__(self, key: tuple[str, Needs]) -> None:
-        self.key = key
+    def __init__(self, account: str, needs: Needs) -> None:
+        self.account = account
+        self.needs = needs
+        self.shared = tuple([pool for pool in needs if pool[0][1] is None])
         self.tickets: OrderedDict[Ticket, None] = OrderedDict()
-        self.parked_at: Hashable = None
+        self.parked_at: Name | None = None
 
     def oldest(self) -> Ticket:
         return next(iter(self.tickets))
@@ -90,8 +94,10 @@ class Slots:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._used: dict[Hashable, int] = {}
-        self._lanes: dict[tuple[str, Needs], _Lane] = {}
-        self._parked: dict[Hashable, OrderedDict[str, list[_Lane]]] = {}
+        self._lanes: dict[str, dict[Needs, _Lane]] = {}
+        self._last_turn: dict[str, int] = {}
+        self._parked: dict[Name, dict[_Lane, None]] = {}
+        self._lines: dict[Needs, OrderedDict[str, dict[_Lane, None]]] = {}
         self._queued = 0
         self._queued_by_account: dict[Hashable, int] = {}
         self._order = count()
@@ -127,11 +133,12 @@ class Slots:
             return True
         if not self.join_queue(ticket):
             return False
-        key = (ticket.account, ticket.needs)
-        lane = self._lanes.get(key)
+        lanes = self._lanes.setdefault(ticket.account, {})
+        self._last_turn.setdefault(ticket.account, next(self._order))
+        lane = lanes.get(ticket.needs)
         if lane is None:
-            lane = self._lanes[key] = _Lane(key)
-            self._park(lane, full)
+            lane = lanes[ticket.needs] = _Lane(ticket.account, ticket.needs)
+            self._place(lane, None)
         lane.tickets[ticket] = None
         ticket.lane, ticket.order, ticket.granted = lane, next(self._order), trio.Event()
         return True
@@ -149,28 +156,40 @@ class Slots:
                 break
             for name, _ in freed.needs:
                 _decrement(self._used, name)
-            for name, _ in freed.needs:
-                self._serve(name)
+                for lane in list(self._parked.get(name, ())):
+                    self._displace(lane)
+                    self._place(lane, None)
             freed = freed.lender
+        while self._lines and (next_lane := self._next_lane()):
+            self._take_turn(next_lane)
 
-    def _serve(self, name: Hashable) -> None:
-        while name in self._parked:
-            account, lanes = next(iter(self._parked[name].items()))
-            lane = min(lanes, key=lambda each: each.oldest().order)
-            # A tool that was replaced may have brought another size to its pool.
-            if self._used.get(name, 0) >= dict(lane.key[1])[name]:
-                return
-            full = self._first_full(lane.key[1])
-            if full is None:
-                self._parked[name].move_to_end(account)
-                ticket = lane.oldest()
-                self._leave_lane(ticket)
-                self._grant(ticket)
-            else:
-                self._unpark(lane)
-                self._park(lane, full)
+    def _next_lane(self) -> _Lane | None:
+        heads = [
+            lane
+            for shared, line in self._lines.items()
+            if self._first_full(shared) is None
+            for lane in next(iter(line.values()))
+        ]
+        return min(
+            heads,
+            key=lambda lane: (self._last_turn[lane.account], lane.oldest().order),
+            default=None,
+        )
 
-    def _first_full(self, needs: Needs) -> Hashable | None:
+    def _take_turn(self, lane: _Lane) -> None:
+        if (own_pool := self._first_full(lane.needs)) is not None:
+            self._displace(lane)
+            self._place(lane, own_pool)
+            return
+        self._last_turn[lane.account] = next(self._order)
+        for sibling in self._lanes[lane.account].values():
+            if sibling.parked_at is None:
+                self._lines[sibling.shared].move_to_end(lane.account)
+        ticket = lane.oldest()
+        self._leave_lane(ticket)
+        self._grant(ticket)
+
+    def _first_full(self, needs: Needs) -> Name | None:
         for name, size in needs:
             if self._used.get(name, 0) >= size:
                 return name
@@ -195,35 +214,42 @@ class Slots:
         if lane is not None:
             del lane.tickets[ticket]
             if not lane.tickets:
-                self._unpark(lane)
-                del self._lanes[lane.key]
+                self._displace(lane)
+                del self._lanes[lane.account][lane.needs]
+                if not self._lanes[lane.account]:
+                    del self._lanes[lane.account], self._last_turn[lane.account]
 
-    def _park(self, lane: _Lane, name: Hashable) -> None:
-        lane.parked_at = name
-        self._parked.setdefault(name, OrderedDict()).setdefault(lane.key[0], []).append(lane)
+    def _place(self, lane: _Lane, parked_at: Name | None) -> None:
+        lane.parked_at = parked_at
+        if parked_at is None:
+            line = self._lines.setdefault(lane.shared, OrderedDict())
+            line.setdefault(lane.account, {})[lane] = None
+        else:
+            self._parked.setdefault(parked_at, {})[lane] = None
 
-    def _unpark(self, lane: _Lane) -> None:
-        accounts, account = self._parked[lane.parked_at], lane.key[0]
-        accounts[account].remove(lane)
-        if not accounts[account]:
-            del accounts[account]
-            if not accounts:
-                del self._parked[lane.parked_at]
+    def _displace(self, lane: _Lane) -> None:
+        if lane.parked_at is None:
+            _remove(self._lines[lane.shared], lane.account, lane)
+            if not self._lines[lane.shared]:
+                del self._lines[lane.shared]
+        else:
+            _remove(self._parked, lane.parked_at, lane)
+
+
+def _remove(groups: dict[Any, dict[_Lane, None]], key: Hashable, lane: _Lane) -> None:
+    del groups[key][lane]
+    if not groups[key]:
+        del groups[key]
 
 
 def _borrow(pool: Pool, lender: Ticket | None) -> Pool:
     """Where an outer call holds a slot of this pool, its inner calls take turns in that slot."""
     while lender is not None:
-        for name, _ in lender.needs:
-            if (name.name if isinstance(name, _Loan) else name) == pool[0]:
-                return _Loan(lender, pool[0]), 1
+        # A loan's name is that of the pool that it stands in for, and its lender.
+        if any(pool[0] in (name, name[0]) for name, _ in lender.needs):
+            return (pool[0], lender), 1
         lender = lender.lender
     return pool
-
-
-class _Loan(msgspec.Struct, frozen=True):
-    lender: Ticket
-    name: Hashable
 
 
 def _decrement(counts: dict[Hashable, int], key: Hashable) -> None:

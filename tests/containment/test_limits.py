@@ -69,6 +69,18 @@ async def test_accounts_take_turns_and_each_keeps_its_own_order(virtual_clock):
     assert order == ["a1", "a2", "b1", "c1", "a3", "b2", "a4", "a5"]
 
 
+async def test_an_account_keeps_its_turn_while_it_waits_for_two_limits(virtual_clock):
+    scarce = MisbehavingTool("hangs", name="scarce", duration=1, max_concurrency=1)
+    brief = MisbehavingTool("hangs", name="brief", duration=0.3137)
+    async with open_checked_supervisor([scarce.tool, brief.tool], max_concurrency=2) as supervisor:
+        for _ in range(50):
+            supervisor.start("scarce", account="greedy")
+            supervisor.start("brief", account="greedy")
+        await supervisor.execute("scarce", account="modest")
+        assert [each.account for each in scarce.invocations].index("modest") <= 2
+        await supervisor.drain()
+
+
 async def test_a_call_waiting_for_one_tool_does_not_block_another():
     held = MisbehavingTool("hangs", max_concurrency=1)
     async with open_checked_supervisor([held.tool, add], max_concurrency=2) as supervisor:
