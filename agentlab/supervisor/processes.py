@@ -52,16 +52,19 @@ class Workers:
         with trio.CancelScope(shield=True), suppress(trio_parallel.BrokenWorkerError):
             async with AsyncExitStack() as stack:
                 try:
+                    # A socket's path may be only about 100 bytes long.
+                    parent = None if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"
                     # Only this user can enter it, so nobody else can reach a call's socket.
                     self._folder = stack.enter_context(
-                        tempfile.TemporaryDirectory(prefix="agentlab", ignore_cleanup_errors=True)
+                        tempfile.TemporaryDirectory(
+                            prefix="agentlab", dir=parent, ignore_cleanup_errors=True
+                        )
                     )
                 except OSError as error:
                     self._failure = error
-                # Each worker leads a process group, so that a kill takes its children too.
                 self._context = await stack.enter_async_context(
                     trio_parallel.open_worker_context(
-                        init=os.setpgrp, grace_period=IDLE_EXIT_SECONDS
+                        init=worker.set_up, grace_period=IDLE_EXIT_SECONDS
                     )
                 )
                 self._opened.set()
@@ -135,7 +138,7 @@ def _reference_for(function: Any) -> Reference:
 
 def _ending_of(reply: worker.Reply, actor: Actor) -> Ending | None:
     if reply.ending is None:
-        actor.cancel()  # News only where the tool has set its own signal.
+        actor.cancel()  # In case its CANCEL frame was lost: only a stop can be honoured.
         return None
     exception: BaseException | None = None
     if reply.traceback:
@@ -209,7 +212,9 @@ class _Link:
         if self._pid is None:
             self.life.relative_deadline = WARM_UP_SECONDS
         else:
-            self._send(worker.CANCEL)
+            reason = self._actor.stop_reason
+            text = reason[:1000] if isinstance(reason, str) else ""
+            self._send(worker.CANCEL + text.encode(errors="replace"))
 
     async def serve(self) -> None:
         await trio.lowlevel.wait_readable(self._listener)
@@ -220,10 +225,10 @@ class _Link:
             if not self._read():
                 return
 
-    def _send(self, byte: bytes) -> None:
+    def _send(self, message: bytes) -> None:
         if self._peer is not None:
             with suppress(OSError):
-                self._peer.send(byte)
+                self._peer.send(message)
 
     def _read(self) -> bool:
         assert self._peer is not None
@@ -244,6 +249,8 @@ class _Link:
                 progress.append(body)
             elif kind == worker.FAILURE:
                 self._actor.note_failure(pickle.loads(body))
+            elif kind == worker.CANCEL:  # News only where the tool has set its own signal.
+                self._actor.cancel()
             elif not self.life.cancel_called:
                 self._admit(pickle.loads(body))
         for body in progress:

@@ -1,7 +1,8 @@
 """The worker process's side of a call.
 
 trio-parallel carries the order and the reply. A Unix socket beside it carries what happens in
-between: READY, FAILURE and PROGRESS frames from the worker, and the bytes GO and CANCEL to it.
+between. The worker sends READY, FAILURE, PROGRESS and CANCEL frames. It receives the byte GO, and
+the byte CANCEL with the text of its reason.
 """
 
 from __future__ import annotations
@@ -57,6 +58,15 @@ class Reply(msgspec.Struct, frozen=True):
     log_as: str | None = None
 
 
+def set_up() -> None:
+    # A group of its own, so that a kill takes its children too.
+    os.setpgrp()
+    # A child that inherited the worker's pipes would hide the worker's death.
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            os.set_inheritable(descriptor, descriptor <= 2)
+
+
 def work(order: Order) -> Reply:
     return _WorkerCall(order).perform()
 
@@ -104,6 +114,7 @@ class _WorkerCall(Pipeline):
             except OSError as error:
                 return self._reply("ended", self.raised(error))
             signal = self.open_invocation().signal
+            signal.on_cancel(lambda: self._send(CANCEL, None))
             listener = threading.Thread(target=self._listen, args=(signal,), daemon=True)
             listener.start()
             try:
@@ -139,8 +150,8 @@ class _WorkerCall(Pipeline):
 
     def _listen(self, signal: Signal) -> None:
         with suppress(OSError):
-            while self._link.recv(1) == CANCEL:
-                signal.cancel()
+            while message := self._link.recv(4096):
+                signal.cancel(message[1:].decode(errors="replace") or None)
         if not self._is_over:  # The host is dead, and nobody else will stop us.
             os.killpg(os.getpid(), os_signal.SIGKILL)
 

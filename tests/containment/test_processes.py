@@ -52,6 +52,7 @@ def worker(how: str, invocation: Invocation, size: Size | None = None) -> Size |
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             ctypes.string_at(0)
         case "exit":
+            os.system("sleep 600 &")  # It must not hide the death of its parent.
             os._exit(7)
         case "killed":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -61,6 +62,9 @@ def worker(how: str, invocation: Invocation, size: Size | None = None) -> Size |
             invocation.signal.wait_blocking()
             if how == "honour":
                 invocation.signal.raise_if_cancelled()
+            return [invocation.signal.reason]
+        case "cancel itself":
+            invocation.signal.cancel()
         case "spin":
             child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
             invocation.progress(child.pid)
@@ -99,7 +103,12 @@ async def next_progress(events):
             return event.data
 
 
-async def test_one_worker_serves_call_after_call_and_ends_with_the_supervisor():
+async def test_one_worker_serves_call_after_call_and_ends_with_the_supervisor(
+    tmp_path, monkeypatch
+):
+    too_long_for_a_socket = tmp_path / ("d" * 100)
+    too_long_for_a_socket.mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(too_long_for_a_socket))
     tools = [worker, raw_tool(functools.partial(scale, 3), run_in="process")]
     async with open_supervisor(tools) as supervisor:
 
@@ -150,10 +159,14 @@ async def test_a_cancel_signals_the_tool_and_spares_a_worker_that_ends_in_its_gr
             with supervisor.events(account="default") as events:
                 call = supervisor.start(name, {"how": how} if how else {})
                 pids.add(await next_progress(events))
-            call.cancel()
+            with supervisor.diagnostics(account="default") as diagnostics:
+                call.cancel("the user left")
+                await call.wait()
             endings.append((await call.wait()).outcome.cancellation)
         assert (endings, len(pids)) == (["acknowledged", "acknowledged", "requested"], 1)
-        assert supervisor.statistics().late == 1
+        assert [late.result async for late in diagnostics] == [["the user left"]]
+        report = await supervisor.execute_with_outcome("worker", {"how": "cancel itself"})
+        assert report.outcome.status == "cancelled"
 
 
 async def test_a_spinning_tool_and_its_children_are_killed_when_the_grace_ends():
