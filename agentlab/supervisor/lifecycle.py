@@ -92,13 +92,14 @@ async def open_supervisor(
             stack.callback(trio.lowlevel.remove_instrument, stall_watch)
         try:
             async with trio.open_nursery() as nursery:
-                runtime = Runtime(nursery, limits, grace)
+                runtime = Runtime(limits, grace)
                 admission = Admission(runtime, registry, connector_registry, timeout, stall_watch)
                 closer = _Closer(runtime, shutdown_grace)
                 nursery.start_soon(runtime.run, name="agentlab supervisor")
                 nursery.start_soon(closer.run, name="agentlab closer")
                 try:
                     with runtime.block:
+                        await runtime.has_nursery.wait()
                         await closer.is_watching.wait()
                         yield Supervisor(runtime, admission, registry, connector_registry)
                 except BaseException as raised:

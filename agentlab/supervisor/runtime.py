@@ -48,8 +48,10 @@ _WHILE_RUNNING, _STILL_RUNNING = Moment.WHILE_RUNNING, Moment.STILL_RUNNING
 
 
 class Runtime:
-    def __init__(self, nursery: trio.Nursery, limits: Limits, grace: float) -> None:
-        self.nursery = nursery
+    nursery: trio.Nursery
+
+    def __init__(self, limits: Limits, grace: float) -> None:
+        self.has_nursery = trio.Event()
         self.thread_id = get_ident()
         self.now = trio.lowlevel.current_clock().current_time
         self._token = trio.lowlevel.current_trio_token()
@@ -141,6 +143,17 @@ class Runtime:
 
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
+        # Trio itself fails the task of a tool that ends inside an abandoned generator's nursery.
+        # That call has settled, and the cancel that follows here reaches nothing: all is shielded.
+        with trio.CancelScope(shield=True):
+            try:
+                async with trio.open_nursery() as self.nursery:
+                    self.has_nursery.set()
+                    await self._serve()
+            except ExceptionGroup:
+                _logger.exception("a task of the supervisor or of a tool ended badly")
+
+    async def _serve(self) -> None:
         # Shielded, because a cancelled caller waits for this task to settle its call.
         with trio.CancelScope(shield=True), suppress(trio.EndOfChannel):
             while True:

@@ -13,6 +13,7 @@ from agentlab import (
     ToolRegistry,
     open_supervisor,
 )
+from agentlab.testing import MisbehavingTool
 from tests.core.common import add, code, evidence, raw_tool
 
 
@@ -221,3 +222,22 @@ async def test_a_valid_call_draws_no_randomness_and_compiles_nothing(supervisor,
     calls = [supervisor.start("add", {"a": 1.0}) for _ in range(3)]
     assert [(await call.wait()).result for call in calls] == [1, 1, 1]
     assert len({call.execution_id for call in calls}) == 3
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+async def test_a_tool_that_ends_inside_a_generators_nursery_fails_alone(virtual_clock, caplog):
+    async def pages():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.sleep, 3)
+            yield 1
+
+    async def first_page(arguments, invocation):
+        async for page in pages():
+            return page
+
+    hangs = MisbehavingTool("hangs", duration=1)
+    async with open_supervisor([raw_tool(first_page), hangs.tool]) as supervisor:
+        before = supervisor.start("hangs")
+        assert code(await supervisor.execute_with_outcome("raw")) == "HANDLER_ERROR"
+        assert await supervisor.execute("hangs") == (await before.wait()).result == "done"
+    assert "Nursery stack corrupted" in caplog.text
