@@ -6,6 +6,7 @@ import json
 import signal
 import sys
 import threading
+from contextlib import ExitStack
 from typing import IO, Any
 
 import click
@@ -15,11 +16,11 @@ from rich.text import Text
 from agentlab import (
     Call,
     CallProgress,
-    CallSettled,
     ErrorCode,
     LateSettlement,
     Report,
     Status,
+    Supervisor,
     ToolRegistry,
     open_supervisor,
 )
@@ -148,20 +149,11 @@ async def _run(
     printer: _Printer,
 ) -> Report:
     async with open_supervisor(registry, shutdown_grace=0) as supervisor:
-        with (
-            supervisor.events(account=account) as events,
-            supervisor.diagnostics(account=account) as diagnostics,
-        ):
+        with supervisor.diagnostics(account=account) as diagnostics:
             call = supervisor.start(name, arguments, account=account, timeout=timeout)
             previous_handler = _cancel_on_first_ctrl_c(call)
             try:
-                async for event in events:
-                    if event.execution_id != call.execution_id:
-                        continue
-                    if isinstance(event, CallProgress):
-                        printer.progress(event.data)
-                    elif isinstance(event, CallSettled):
-                        break
+                await _show_progress(supervisor, call, printer)
             finally:
                 if previous_handler is not None:
                     signal.signal(signal.SIGINT, previous_handler)
@@ -172,6 +164,16 @@ async def _run(
         own = [late async for late in diagnostics if late.outcome.execution_id == call.execution_id]
         printer.finished(report, own[0] if own else None)
     return report
+
+
+async def _show_progress(supervisor: Supervisor, call: Call, printer: _Printer) -> None:
+    """Until the call has settled. Its CallSettled is no sure sign: a full channel drops that."""
+    with ExitStack() as subscription:
+        events = subscription.enter_context(supervisor.events(account=call.account))
+        call.on_settled(lambda report: subscription.close())
+        async for event in events:
+            if isinstance(event, CallProgress) and event.execution_id == call.execution_id:
+                printer.progress(event.data)
 
 
 def _cancel_on_first_ctrl_c(call: Call) -> Any:

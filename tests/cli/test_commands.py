@@ -91,6 +91,18 @@ def test_call_shows_a_late_result(agentlab):
     assert re.match(r'timed_out .*\nlate: succeeded .*\n"written"', agentlab(*arguments).stdout)
 
 
+def test_call_ends_although_progress_has_filled_its_channel(agentlab, tmp_path):
+    (tmp_path / "chatty.py").write_text(
+        "import trio, agentlab\n"
+        "@agentlab.tool\n"
+        "async def rows(invocation: agentlab.Invocation):\n"
+        "    for row in range(20_000):\n"
+        "        invocation.progress(row)\n"
+        "        if row % 10 == 0: await trio.sleep(0)\n"
+    )
+    assert agentlab("call", "chatty.py", "rows", "--json").exit_code == 0
+
+
 def test_a_tools_exit_code_does_not_pass_for_success(agentlab):
     result = agentlab("call", "shop_tools.py", "echo", '{"text": "", "mode": "exit"}')
     assert result.exit_code == 1
