@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, final
 
+import httpcore  # noqa: F401  Otherwise the first request would import it on the event loop.
 import httpx
 import msgspec
 import trio
