@@ -1,6 +1,9 @@
 import logging
 import math
 import traceback
+from contextlib import suppress
+from functools import partial
+from urllib.parse import urlsplit
 
 import pytest
 import trio
@@ -14,7 +17,7 @@ from agentlab.connectors import (
     ConnectorTimeout,
     OAuth2,
 )
-from agentlab.testing.fault_server import Reply
+from agentlab.testing.fault_server import FaultServer, Reply
 
 SECRET = "s3cr3t-value"
 
@@ -142,6 +145,39 @@ async def test_a_refused_tunnel_never_applied(fault_server, other_server):
             await crm.request("POST", "/", skip_retry=True)
     assert not caught.value.may_have_applied
     assert sent(other_server) == [None]
+
+
+async def test_a_tunnel_carries_the_credentials_and_the_proxy_never_sees_them(tls, nursery):
+    heard = bytearray()
+
+    async def relay(source, target):
+        with suppress(trio.BrokenResourceError):
+            async for chunk in source:
+                heard.extend(chunk)
+                await target.send_all(chunk)
+
+    async def tunnel(client):
+        while b"\r\n\r\n" not in heard:
+            heard.extend(await client.receive_some())
+        upstream = await trio.open_tcp_stream("127.0.0.1", urlsplit(server.url).port)
+        async with upstream, trio.open_nursery() as relays:
+            await client.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+            relays.start_soon(relay, client, upstream)
+            relays.start_soon(relay, upstream, client)
+
+    [listener] = await nursery.start(partial(trio.serve_tcp, tunnel, 0, host="127.0.0.1"))
+    proxy = f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
+    async with (
+        FaultServer(ssl_context=tls[0]) as server,
+        Connector("crm", server.url, auth=Bearer(SECRET), proxy=proxy, ssl_context=tls[1]) as crm,
+    ):
+        server.script("/", Reply(body="hello"))
+        for _ in range(2):
+            assert await (await crm.request("GET", "/")).text() == "hello"
+    assert sent(server) == [f"Bearer {SECRET}"] * 2
+    assert heard.startswith(f"CONNECT {urlsplit(server.url).netloc} ".encode())
+    assert heard.count(b"CONNECT ") == 1
+    assert SECRET.encode() not in heard
 
 
 async def raising(account):
