@@ -25,6 +25,7 @@ class Timers:
         # All graces are equally long, so they fall due in the order that they began.
         self._graces: OrderedDict[Actor, float] = OrderedDict()
         self._beginning: dict[Actor, None] = {}
+        self._just_begun: dict[Actor, None] = {}
 
     def __bool__(self) -> bool:
         return bool(self._deadlines or self._graces or self._beginning)
@@ -55,10 +56,11 @@ class Timers:
         """Called last in a round, so that a mass cancel's own bookkeeping uses up no grace."""
         for actor in self._beginning:
             self._graces[actor] = now + self._grace
-        self._beginning = {}
+        self._just_begun, self._beginning = self._beginning, {}
 
     def clear_grace(self, actor: Actor) -> None:
         self._beginning.pop(actor, None)
+        self._just_begun.pop(actor, None)
         self._graces.pop(actor, None)
 
     def pop_overdue(self, now: float) -> Iterator[Actor]:
@@ -68,7 +70,8 @@ class Timers:
             yield actor
 
     def pop_out_of_grace(self, now: float) -> Iterator[Actor]:
-        while self._next_grace() <= now:
+        """Spares graces from the last round: after a stall, their actors may not have run yet."""
+        while self._next_grace() <= now and next(iter(self._graces)) not in self._just_begun:
             yield self._graces.popitem(last=False)[0]
 
     def next_due(self) -> float:

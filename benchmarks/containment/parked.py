@@ -41,7 +41,7 @@ def run(*, calls: int = 100_000, traced: bool = False) -> list[Check]:
     return [
         *checks,
         equal("calls in that state when weighed", parked, calls * len(kinds)),
-        equal("calls settled by leaving the block", cancelled, calls * len(kinds)),
+        equal("calls ended in time by leaving the block", cancelled, calls * len(kinds)),
     ]
 
 
@@ -75,7 +75,7 @@ def _weigh_traced(
 async def _weigh(
     meter: Callable[[], int], calls: int, state: str, has_invocation: bool, has_deadline: bool
 ) -> tuple[int, int, int]:
-    """The bytes taken, the calls in `state`, and the calls that the exit then cancelled."""
+    """The bytes taken, the calls in `state`, and the calls that the exit ended in their grace."""
     park = tool(_with_invocation, name="park") if has_invocation else tool(_plain, name="park")
     accounts = [f"account {number}" for number in range(ACCOUNTS)]
     timeout = 3600 if has_deadline else None
@@ -95,5 +95,6 @@ async def _weigh(
         await trio.testing.wait_all_tasks_blocked()
         size = meter() - before
         in_state = getattr(supervisor.statistics(tool="park"), state)
-    reports = [handle.report for handle in handles]
-    return size, in_state, sum(bool(r and r.outcome.status == "cancelled") for r in reports)
+    outcomes = [handle.report.outcome for handle in handles if handle.report]
+    ended = sum(o.status == "cancelled" and o.completion != "unknown" for o in outcomes)
+    return size, in_state, ended

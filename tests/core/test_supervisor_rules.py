@@ -19,6 +19,7 @@ from agentlab import (
     open_supervisor,
     tool,
 )
+from agentlab.supervisor.runtime import MAX_EARLY_INTERRUPTS
 from agentlab.testing import MisbehavingTool, Recorder, open_checked_supervisor
 from tests.core.common import add, code, evidence, payload, raw_tool
 
@@ -139,6 +140,27 @@ async def test_rule_4_an_unwound_handler_settles_at_once(
     report = await supervisor.execute_with_outcome("raw", timeout=1)
     assert (evidence(report), trio.current_time()) == (("timed_out", "settled", "acknowledged"), 1)
     assert recorder.diagnostics() == []
+
+
+async def test_rule_4_a_stall_cannot_end_the_grace_before_the_handler_has_had_a_turn(
+    supervisor, misbehaving_tool, virtual_clock
+):
+    class StallAfterEveryStep(trio.abc.Instrument):
+        def after_task_step(self, task):
+            virtual_clock.jump(1)
+
+    misbehaving_tool("hangs")
+    # Repeated, because Trio runs each batch of tasks in one of two orders.
+    for _ in range(30):
+        calls = [supervisor.start("hangs") for _ in range(MAX_EARLY_INTERRUPTS + 5)]
+        await wait_all_tasks_blocked()
+        trio.lowlevel.add_instrument(stall := StallAfterEveryStep())
+        supervisor.cancel(account="default")
+        await supervisor.drain()
+        trio.lowlevel.remove_instrument(stall)
+        assert {evidence(call.report) for call in calls} == {
+            ("cancelled", "settled", "acknowledged")
+        }
 
 
 async def test_rule_5_count_then_emit(supervisor):
