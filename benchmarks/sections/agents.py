@@ -9,6 +9,7 @@ from benchmarks.agents.roster import IN_PROCESS, MCP_SDK, ON_THE_SDK, Contender
 from benchmarks.agents.run_latency import run_latency_side
 from benchmarks.agents.turn_cost import STREAMED_TURN, TURN, turn_side
 from benchmarks.experiment import Experiment, Skipped
+from benchmarks.latency.descriptors import with_sockets
 from benchmarks.latency.workloads import (
     ACCOUNT,
     AGENT_STREAM,
@@ -54,5 +55,6 @@ def experiments(plan: Plan) -> Iterator[Experiment | Skipped]:
             yield latency(Case(workload, SCOPE), group, 2, 10)
             yield latency(Case(workload, ACCOUNT), ours, 2, 50)
             yield latency(Case(workload, HANDLE, busy=True), ours, 2, 10)
-        if plan.is_full:
-            yield latency(Case(workload, HANDLE, 100), group, 3, 1)
+        for size in (100, 1_000) if plan.is_full else ():
+            experiment = latency(Case(workload, HANDLE, size), group, 3, 1)
+            yield with_sockets(size, experiment) if workload == HTTP_STREAM else experiment

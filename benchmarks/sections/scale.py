@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from benchmarks.experiment import Experiment, Skipped
 from benchmarks.latency import workloads
+from benchmarks.latency.descriptors import with_sockets
 from benchmarks.latency.sides import cancel_experiment
 from benchmarks.latency.workloads import ACCOUNT, HANDLE, SLEEPING, TRIGGERS
 from benchmarks.plan import Plan
@@ -18,7 +19,7 @@ _OTHER_SIZES = {
     workloads.SHIELDED: (100, 1_000, 10_000),
     workloads.COOPERATIVE_THREAD: (100, 1_000),
     workloads.BLOCKED_THREAD: (100, 1_000),
-    workloads.HTTP_READ: (100,),
+    workloads.HTTP_READ: (100, 1_000),
 }
 
 
@@ -40,7 +41,8 @@ def experiments(plan: Plan) -> Iterator[Experiment | Skipped]:
     for workload, sizes in _OTHER_SIZES.items():
         for size in plan.sizes(*sizes) if plan.is_full else sizes[:1]:
             case = Case(workload, HANDLE, size)
-            yield cancel_experiment(plan, case, rounds=3 if size == 100 else 2, trials=1)
+            experiment = cancel_experiment(plan, case, rounds=3 if size == 100 else 2, trials=1)
+            yield with_sockets(size, experiment) if workload == workloads.HTTP_READ else experiment
     if plan.is_full:
         case = Case(workloads.SPINNING_PROCESS, HANDLE, 4)
         yield cancel_experiment(plan, case, rounds=2, trials=1)
