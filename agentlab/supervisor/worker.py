@@ -61,6 +61,11 @@ class Reply(msgspec.Struct, frozen=True):
 def set_up() -> None:
     # A group of its own, so that a kill takes its children too.
     os.setpgrp()
+    # Otherwise a killed worker wakes, takes the host's core, and spends milliseconds on dying.
+    if sys.platform == "linux":
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # A child that inherited the worker's pipes would hide the worker's death.
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):

@@ -186,6 +186,17 @@ async def test_a_spinning_tool_and_its_children_are_killed_when_the_grace_ends()
         await trio.to_thread.run_sync(wait_until_dead, child)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="SCHED_BATCH is Linux's")
+async def test_a_worker_never_preempts_its_host_on_waking():
+    own_policy = os.sched_getscheduler(0)
+    async with open_supervisor([sleeper]) as supervisor:
+        with supervisor.events(account="default") as events:
+            supervisor.start("sleeper")
+            policy = os.sched_getscheduler(await next_progress(events))
+    assert policy == (os.SCHED_BATCH if own_policy == os.SCHED_OTHER else own_policy)
+    assert os.sched_getscheduler(0) == own_policy
+
+
 async def test_a_call_stopped_while_its_worker_starts_never_runs():
     async with open_supervisor([worker], max_processes=1) as supervisor:
         with supervisor.events(account="default") as events:
