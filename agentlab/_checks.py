@@ -21,8 +21,22 @@ def check_count(name: str, value: object, *, least: int = 1) -> None:
         raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
+def check_text(name: str, value: object, *, may_be_empty: bool = False) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+    if not value and not may_be_empty:
+        raise ValueError(f"{name} must not be empty")
+
+
 def check_account(account: object) -> None:
-    if not isinstance(account, str):
-        raise TypeError(f"account must be a str, not {type(account).__name__}")
-    if not account:
-        raise ValueError("account must not be empty")
+    check_text("account", account)
+
+
+def check_id(name: str, value: object) -> None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"{name} must be a str or None, not {type(value).__name__}")
+
+
+def check_hook(name: str, hook: object) -> None:
+    if hook is not None and not callable(hook):
+        raise TypeError(f"{name} must be a function or None, not {type(hook).__name__}")

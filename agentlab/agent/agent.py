@@ -11,7 +11,7 @@ from typing import final
 import trio
 
 from agentlab import Call, Report, Supervisor
-from agentlab._checks import check_account, check_count
+from agentlab._checks import check_account, check_count, check_hook, check_id
 from agentlab.agent.checks import check_supervisor, checked_system
 from agentlab.agent.conversation import Conversation, Settings
 from agentlab.agent.history import checked_content
@@ -58,8 +58,7 @@ class Agent:
         check_supervisor(supervisor)
         check_provider(provider)
         check_account(account)
-        if before_llm is not None and not callable(before_llm):
-            raise TypeError(f"before_llm must be a function, not {type(before_llm).__name__}")
+        check_hook("before_llm", before_llm)
         if on_settled is not None and (
             not callable(on_settled) or inspect.iscoroutinefunction(on_settled)
         ):
@@ -165,8 +164,7 @@ class Agent:
 
         A result that is already queued goes to the diagnostics, and never to the model.
         """
-        if call_id is not None and not isinstance(call_id, str):
-            raise TypeError(f"call_id must be a str or None, not {type(call_id).__name__}")
+        check_id("call_id", call_id)
         self._check_thread()
         return self._conversation.background.cancel(call_id)
 

@@ -26,7 +26,8 @@ from agentlab import (
 )
 from agentlab.cli.display import open_console, outcome_text, plain, plain_json, write_json
 from agentlab.cli.loading import InputError, load_registry
-from agentlab.cli.stdout import json_option, reserved_stdout
+from agentlab.cli.options import checked_seconds, json_option
+from agentlab.cli.stdout import reserved_stdout
 
 _EXIT_CODES = {
     Status.SUCCEEDED: 0,
@@ -37,23 +38,17 @@ _EXIT_CODES = {
 }
 
 
-def _check_seconds(ctx: click.Context, option: click.Parameter, value: float | None) -> Any:
-    if value is not None and not value >= 0:
-        raise click.BadParameter("must be zero or more seconds")
-    return value
-
-
 @click.command("call")
 @click.argument("target", metavar="FILE_OR_MODULE")
 @click.argument("name", metavar="TOOL")
 @click.argument("arguments", metavar="[JSON]", default="{}")
 @click.option("--account", default="default", show_default=True, help="Whose call this is.")
-@click.option("--timeout", type=float, callback=_check_seconds, help="Seconds the call may take.")
+@click.option("--timeout", type=float, callback=checked_seconds, help="Seconds the call may take.")
 @click.option(
     "--wait",
     default=2.0,
     show_default=True,
-    callback=_check_seconds,
+    callback=checked_seconds,
     help="Seconds to wait for the late result of a call that was stopped.",
 )
 @json_option

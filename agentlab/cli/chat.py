@@ -27,6 +27,7 @@ from agentlab import (
 from agentlab.agent import Agent, RunFinished, StreamEvent, TextDelta
 from agentlab.cli.display import open_console, outcome_text, plain, plain_json
 from agentlab.cli.loading import InputError, load_registry
+from agentlab.cli.options import checked_seconds
 
 if TYPE_CHECKING:
     import anthropic
@@ -239,18 +240,12 @@ async def _chat(
         return await _Chat(agent, transcript).run()
 
 
-def _check_timeout(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not value >= 0:
-        raise click.BadParameter("give zero or more seconds")
-    return value
-
-
 @click.command()
 @click.argument("target", metavar="FILE_OR_MODULE")
 @click.option("--model", default="claude-sonnet-5-6", show_default=True, help="The model to ask.")
 @click.option("--system", help="The system prompt.")
 @click.option("--account", default="default", show_default=True, help="Whose calls these are.")
-@click.option("--timeout", type=float, callback=_check_timeout, help="Seconds for each tool call.")
+@click.option("--timeout", type=float, callback=checked_seconds, help="Seconds for each tool call.")
 @click.option("--max-tokens", default=4096, show_default=True, help="Tokens in one response.")
 @click.option("--max-turns", default=25, show_default=True, help="Requests for one message.")
 def command(

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import IO
 
-import click
-
 
 @contextmanager
 def reserved_stdout() -> Iterator[IO[str]]:
@@ -32,6 +30,3 @@ def reserved_stdout() -> Iterator[IO[str]]:
         finally:
             original.flush()
             os.dup2(reserved.fileno(), descriptor)
-
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON for a program.")

@@ -12,7 +12,8 @@ from rich.text import Text
 from agentlab import Tool
 from agentlab.cli.display import open_console, plain, plain_json, write_json
 from agentlab.cli.loading import load_registry
-from agentlab.cli.stdout import json_option, reserved_stdout
+from agentlab.cli.options import json_option
+from agentlab.cli.stdout import reserved_stdout
 
 _OPTIONS = ("timeout", "run_in", "background", "max_concurrency")
 

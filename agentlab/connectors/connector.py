@@ -11,9 +11,8 @@ from typing import Self, Unpack, final
 import trio
 
 from agentlab import Signal
-from agentlab._checks import check_count, check_seconds
+from agentlab._checks import check_account, check_count, check_seconds, check_text
 from agentlab.connectors.accounts import Accounts, Auth
-from agentlab.connectors.credentials import check_text
 from agentlab.connectors.exchange import Exchange
 from agentlab.connectors.lookups import Lookups
 from agentlab.connectors.operation import Operation
@@ -99,7 +98,7 @@ class Connector:
 
     def bind(self, *, account: str, signal: Signal | None = None) -> BoundConnector:
         """Give a view whose requests are all for `account`, and all stop at `signal`."""
-        check_text("account", account)
+        check_account(account)
         return BoundConnector(self, account, _as_tuple(signal))
 
     async def request(

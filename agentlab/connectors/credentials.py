@@ -8,6 +8,7 @@ from typing import final
 
 import trio
 
+from agentlab._checks import check_text
 from agentlab.connectors.outgoing import checked_headers
 
 # Anything shorter turns up in ordinary data by chance.
@@ -87,10 +88,3 @@ class AccessToken(Credential):
 
     def expire(self) -> None:
         self._expires_at = -math.inf
-
-
-def check_text(name: str, value: object, *, may_be_empty: bool = False) -> None:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
-    if not value and not may_be_empty:
-        raise ValueError(f"{name} must not be empty")

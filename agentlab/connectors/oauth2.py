@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any, Literal, final
 from urllib.parse import quote_plus
 
-from agentlab.connectors.credentials import AccessToken, Basic, check_text
+from agentlab._checks import check_text
+from agentlab.connectors.credentials import AccessToken, Basic
 from agentlab.connectors.errors import ConnectorError, Fault, report_raise
 from agentlab.connectors.exchange import Exchange
 from agentlab.connectors.lookups import Lookup, Lookups

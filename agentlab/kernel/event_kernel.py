@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, final
 
+from agentlab._checks import check_hook
 from agentlab.kernel.dispatch import Dispatch
 from agentlab.kernel.pipeline import NO_ARGUMENTS, execution_ids
-from agentlab.kernel.requests import Fallback, Permit, check_hook
+from agentlab.kernel.requests import Fallback, Permit
 from agentlab.outcomes import Report
 from agentlab.tools.tool import Tool, spec_of
 

@@ -36,8 +36,3 @@ class PermitRequest(msgspec.Struct, frozen=True, kw_only=True):
 
 Fallback = Callable[[FallbackRequest], dict[str, Any] | Awaitable[dict[str, Any]]]
 Permit = Callable[[PermitRequest], bool | Awaitable[bool]]
-
-
-def check_hook(name: str, hook: object) -> None:
-    if hook is not None and not callable(hook):
-        raise TypeError(f"{name} must be a function or None, not {type(hook).__name__}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ipaddress
 from collections.abc import Iterable
 
-from agentlab._checks import check_seconds
+from agentlab._checks import check_seconds, check_text
 from agentlab.remote.wire import MAX_SECONDS
 
 
@@ -13,13 +13,6 @@ def check_duration(name: str, value: float) -> None:
     check_seconds(name, value)
     if value > MAX_SECONDS:
         raise ValueError(f"{name} must be at most {MAX_SECONDS:,.0f} seconds, not {value!r}")
-
-
-def check_text(name: str, value: object) -> None:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} takes a str, not {type(value).__name__}")
-    if not value:
-        raise ValueError(f"{name} is empty")
 
 
 def name_set(option: str, names: Iterable[str]) -> frozenset[str]:

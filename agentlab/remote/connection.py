@@ -10,9 +10,9 @@ from typing import Any, TypedDict, final
 import trio
 
 from agentlab import Breaker, Tool, ToolDefinition, ToolRegistry, create_outcome_tool
-from agentlab._checks import check_count
+from agentlab._checks import check_account, check_count, check_text
 from agentlab.remote import questions, wire
-from agentlab.remote.checks import check_duration, check_text, name_set
+from agentlab.remote.checks import check_duration, name_set
 from agentlab.remote.errors import RemoteError
 from agentlab.remote.forwarding import Forwarder
 from agentlab.remote.link import MAX_BACKOFF, Link, Transport
@@ -170,7 +170,7 @@ class Connection(trio.abc.AsyncResource):
             execution_id: Picks among calls that shared a `call_id`. By default, the latest.
             wait: Do not return while the work is still running.
         """
-        check_text("account", account)
+        check_account(account)
         if not isinstance(call_id, str):
             raise TypeError("call_id takes a str; for a call that had none, give its execution_id")
         if execution_id is not None:

@@ -14,8 +14,8 @@ from hypercorn.config import Config
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from agentlab import Supervisor
-from agentlab._checks import check_count
-from agentlab.remote.checks import check_text, is_loopback, name_set
+from agentlab._checks import check_account, check_count, check_text
+from agentlab.remote.checks import is_loopback, name_set
 from agentlab.remote.http_guard import PATH, Authenticate, Guard, account_of, host_name
 from agentlab.remote.service import ServeOptions, Service
 
@@ -53,7 +53,7 @@ async def serve_http(
     """
     _check_address(host, port, authenticate)
     if account is not None:
-        check_text("account", account)
+        check_account(account)
         if authenticate is not None:
             raise TypeError("authenticate decides the account, so pass only one of the two")
     check_count("max_request_bytes", max_request_bytes)

@@ -22,10 +22,10 @@ from agentlab import (
     Signal,
     Supervisor,
 )
-from agentlab._checks import check_count
+from agentlab._checks import check_count, check_text
 from agentlab.remote import wire
 from agentlab.remote.catalog import Catalog
-from agentlab.remote.checks import check_duration, check_text, name_set
+from agentlab.remote.checks import check_duration, name_set
 from agentlab.remote.content import to_answer
 from agentlab.remote.ledger import Ledger, Record
 from agentlab.remote.progress import send_progress

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, Unpack, final
 import trio
 
 from agentlab import Supervisor
-from agentlab.remote.checks import check_text
+from agentlab._checks import check_account
 from agentlab.remote.lines import LineChannel
 from agentlab.remote.service import ServeOptions, Service
 
@@ -37,7 +37,7 @@ async def serve_stdio(
     Args:
         stream: What to serve on. By default, `claim_stdio()`.
     """
-    check_text("account", account)
+    check_account(account)
     service = Service(supervisor, lambda context: account, **options)
     await trio.lowlevel.checkpoint_if_cancelled()
     async with claim_stdio() if stream is None else stream as wire:

@@ -10,17 +10,16 @@ from typing import Any
 
 import trio
 
-from agentlab._checks import check_account, check_seconds
+from agentlab._checks import check_account, check_hook, check_id, check_seconds
 from agentlab.kernel.endings import Ending
 from agentlab.kernel.pipeline import check_tool_name, execution_ids, unknown_tool
 from agentlab.kernel.registry import ToolRegistry
-from agentlab.kernel.requests import Fallback, check_hook
+from agentlab.kernel.requests import Fallback
 from agentlab.outcomes import CallAdmitted, Status
 from agentlab.signal import Signal
 from agentlab.supervisor.actor import Actor
 from agentlab.supervisor.connector_registry import ConnectorRegistry
 from agentlab.supervisor.counters import Counters
-from agentlab.supervisor.listeners import check_id
 from agentlab.supervisor.runtime import Runtime
 from agentlab.supervisor.settlement import Phase
 from agentlab.supervisor.stalls import StallWatch, watched_tool

@@ -10,16 +10,11 @@ from typing import Generic, TypeVar, final
 import msgspec
 import trio
 
-from agentlab._checks import check_account, check_count
+from agentlab._checks import check_account, check_count, check_id
 from agentlab.outcomes import CallAdmitted, Outcome
 from agentlab.tools.tool import is_async_callable
 
 T = TypeVar("T")
-
-
-def check_id(name: str, value: object) -> None:
-    if value is not None and not isinstance(value, str):
-        raise TypeError(f"{name} must be a str or None, not {type(value).__name__}")
 
 
 def check_callback(callback: object) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, Unpack, final
 
 import trio
 
-from agentlab._checks import check_account
+from agentlab._checks import check_account, check_id
 from agentlab.errors import ToolCallError
 from agentlab.kernel.pipeline import NO_ARGUMENTS, check_tool_name
 from agentlab.kernel.registry import ToolRegistry
@@ -29,7 +29,7 @@ from agentlab.supervisor.admission import Admission
 from agentlab.supervisor.call import Call
 from agentlab.supervisor.connector_registry import ConnectorRegistry
 from agentlab.supervisor.counters import add_up
-from agentlab.supervisor.listeners import Observer, check_callback, check_id
+from agentlab.supervisor.listeners import Observer, check_callback
 from agentlab.supervisor.runtime import Runtime
 
 DEFAULT_BUFFER = 10_000
