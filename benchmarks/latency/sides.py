@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib.util import find_spec
 
 from benchmarks.experiment import Experiment, Skipped
+from benchmarks.latency.descriptors import with_sockets
 from benchmarks.latency.harness import latency_side
 from benchmarks.latency.on_agentlab import open_agentlab
 from benchmarks.latency.on_bare_asyncio import open_bare_asyncio
@@ -23,4 +24,4 @@ def cancel_experiment(plan: Plan, case: Case, *, rounds: int, trials: int) -> Ex
     if case.trigger in BARE_TRIGGERS:
         sides.append(latency_side(case, BARE_TRIO, "trio", open_bare_trio, trials))
         sides.append(latency_side(case, BARE_ASYNCIO, "asyncio", open_bare_asyncio, trials))
-    return Experiment(sides, plan.rounds(rounds))
+    return with_sockets(case, Experiment(sides, plan.rounds(rounds)))

@@ -33,10 +33,12 @@ def experiments(plan: Plan) -> Iterator[Experiment | Skipped]:
         sides = [turn_side(each, case, plan.trials(trials)) for each in roster.installed(*group)]
         return Experiment(sides, plan.rounds(rounds))
 
-    def latency(case: Case, group: tuple[Contender, ...], rounds: int, trials: int) -> Experiment:
+    def latency(
+        case: Case, group: tuple[Contender, ...], rounds: int, trials: int
+    ) -> Experiment | Skipped:
         contenders = roster.installed(*group)
         sides = [run_latency_side(each, case, plan.trials(trials)) for each in contenders]
-        return Experiment(sides, plan.rounds(rounds))
+        return with_sockets(case, Experiment(sides, plan.rounds(rounds)))
 
     yield cost(Case(TURN), everyone, 5, 10)
     yield cost(LARGE_TURN, everyone, 10, 1)
@@ -56,5 +58,4 @@ def experiments(plan: Plan) -> Iterator[Experiment | Skipped]:
             yield latency(Case(workload, ACCOUNT), ours, 2, 50)
             yield latency(Case(workload, HANDLE, busy=True), ours, 2, 10)
         for size in (100, 1_000) if plan.is_full else ():
-            experiment = latency(Case(workload, HANDLE, size), group, 3, 1)
-            yield with_sockets(size, experiment) if workload == HTTP_STREAM else experiment
+            yield latency(Case(workload, HANDLE, size), group, 3, 1)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from benchmarks.experiment import Experiment, Skipped
 from benchmarks.latency import workloads
-from benchmarks.latency.descriptors import with_sockets
 from benchmarks.latency.sides import cancel_experiment
 from benchmarks.latency.workloads import ACCOUNT, HANDLE, SLEEPING, TRIGGERS
 from benchmarks.plan import Plan
@@ -41,8 +40,7 @@ def experiments(plan: Plan) -> Iterator[Experiment | Skipped]:
     for workload, sizes in _OTHER_SIZES.items():
         for size in plan.sizes(*sizes) if plan.is_full else sizes[:1]:
             case = Case(workload, HANDLE, size)
-            experiment = cancel_experiment(plan, case, rounds=3 if size == 100 else 2, trials=1)
-            yield with_sockets(size, experiment) if workload == workloads.HTTP_READ else experiment
+            yield cancel_experiment(plan, case, rounds=3 if size == 100 else 2, trials=1)
     if plan.is_full:
         case = Case(workloads.SPINNING_PROCESS, HANDLE, 4)
         yield cancel_experiment(plan, case, rounds=2, trials=1)
